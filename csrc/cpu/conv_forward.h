@@ -1,0 +1,196 @@
+// out = conv(relu(bn(x)), weight), and out's moments.
+//
+// A task walks its rows in chunks: it activates the rows that the chunk reads, multiplies them by
+// each panel of packed weights, and stores the result while it is still in the cache.
+#pragma once
+
+#include "norm.h"
+#include "schemes.h"
+
+namespace dk {
+namespace {
+
+template <class Scheme>
+class ConvForward {
+  using Operands = typename Scheme::Operands;
+  static constexpr bool kDirect = Scheme::kPositions == 1;
+  static constexpr Index kPositions = Scheme::kPositions, kChunk = Scheme::kChunk, kPack = Operands::kPack;
+  // Winograd transforms this many channels at a time.
+  static constexpr Index kBlock = 128, kBlockStride = scratch_stride(kBlock);
+  static constexpr Index kPitch = kChunk * kBlockStride + 16;
+
+  struct Scratch {
+    Ring ring;
+    const float** table;
+    Index *places, *pixels;
+    float *transformed, *products, *tile;
+
+    Scratch(Arena& arena, const ConvForward& conv)
+        : ring(arena, conv.scheme_.ring_rows(), ceil_div(round_up(conv.inputs_, kLanes), kPack)),
+          table(arena.take<const float*>(conv.scheme_.segments * kChunk * Scheme::kPatch)),
+          places(arena.take<Index>(kChunk * Scheme::kPixels)),
+          pixels(arena.take<Index>(kChunk * Scheme::kPixels + 1)),
+          transformed(arena.take<float>(kDirect ? 0 : kPositions * kPitch)),
+          products(arena.take<float>(kDirect ? kChunk * conv.padded_ : kPositions * conv.product_pitch())),
+          tile(arena.take<float>(kDirect ? 0 : (4 * kChunk + 1) * conv.padded_)) {}
+  };
+
+ public:
+  static Index run(const ConvCall& call) {
+    Arena arena(call.host);
+    ConvForward conv(arena, call);
+    if (!arena.fits()) return arena.used();
+    conv.compute();
+    return 0;
+  }
+
+ private:
+  ConvForward(Arena& arena, const ConvCall& call)
+      : call_(call), scheme_(call.grid, call.weight), inputs_(call.x.columns),
+        outputs_(call.out.columns), padded_(round_up(outputs_, kLanes)), words_(ceil_div(inputs_, kPack)),
+        split_(call.host.threads, scheme_.items, ceil_div(outputs_, kPanel), 0.15, 48),
+        activation_(arena, call.norm, inputs_),
+        packed_(arena.take<float>(kPositions * scheme_.segments * words_ * padded_)),
+        tallies_(arena.take_each<Tally>(split_.tasks(), outputs_)),
+        scratch_(arena.take_each<Scratch>(split_.tasks(), *this)) {}
+
+  Index product_pitch() const { return kChunk * padded_ + 16; }
+
+  // [position][segment][word][column]
+  float* packed(const Panel& panel) const { return packed_ + panel.first * kPositions * scheme_.segments * words_; }
+
+  Range columns_of(Index task) const {
+    const Range panels = split_.panels_of(task);
+    return {panels.first * kPanel, lesser(panels.last * kPanel, outputs_)};
+  }
+
+  void compute() {
+    activation_.prepare();
+    const Index blocks = ceil_div(inputs_, kLanes);
+    if (split_.row_groups > 1) {
+      parallel(split_.tasks(), [&](Index task) {
+        pack(split_.panels_of(task), share(blocks, split_.row_group(task), split_.row_groups));
+      });
+    }
+    parallel(split_.tasks(), [&](Index task) {
+      if (split_.row_groups == 1) pack(split_.panels_of(task), {0, blocks});
+      convolve(task);
+    });
+    for (Index task = 0; call_.moments.mean && task < split_.panel_groups; ++task) {
+      Tally::finish(tallies_ + task, split_.row_groups, split_.panel_groups, columns_of(task), call_.moments);
+    }
+  }
+
+  // Weights are packed anew on each call, since anyone may have changed them unseen.
+  void pack(Range panels, Range blocks) const {
+    typed(call_.weight.data, call_.weight.dtype, [&](auto* weight) {
+      for (Index index = panels.first; index < panels.last; ++index) {
+        const Panel panel(index, outputs_);
+        for (Index o = panel.first; o < panel.last; o += kLanes) {
+          for (Index block = blocks.first; block < blocks.last; ++block) pack_block(weight, panel, o, block * kLanes);
+        }
+      }
+    });
+  }
+
+  // Packs kLanes outputs from `o` and kLanes inputs from `c`.
+  template <class T>
+  void pack_block(const T* weight, const Panel& panel, Index o, Index c) const {
+    const Index taps = scheme_.taps, segments = scheme_.segments, words = words_, width = panel.width;
+    const int rows = int(lesser(kLanes, outputs_ - o)), channels = int(lesser(kLanes, inputs_ - c));
+    const bool last = call_.weight.channels_last;
+    Vec block[27 * kLanes];
+    for (Index t = 0; t < taps; ++t) {
+      const Index at = last ? t * inputs_ + c : c * taps + t * kLanes;
+      const Index count = last ? channels : greater(0, lesser(kLanes, channels * taps - t * kLanes));
+      load_transposed(weight + o * inputs_ * taps + (count ? at : 0), inputs_ * taps, rows, int(count), block + t * kLanes);
+    }
+    const Index channel_step = last ? 1 : taps, tap_step = last ? kLanes : 1;
+    float* to = packed(panel) + c / kPack * width + (o - panel.first);
+    for (Index segment = 0; segment < segments; ++segment) {
+      for (Index word = 0; word < ceil_div(channels, kPack); ++word) {
+        const Vec* from = block + word * kPack * channel_step + segment * Scheme::kSegmentTaps * tap_step;
+        Vec g[Scheme::kSegmentTaps], u[kPositions];
+        for (Index t = 0; t < Scheme::kSegmentTaps; ++t) {
+          const Vec terms[] = {from[t * tap_step], from[t * tap_step + (kPack - 1) * channel_step]};
+          g[t] = Operands::word(terms);
+        }
+        Scheme::transform_weight(g, u);
+#pragma GCC unroll 16
+        for (Index p = 0; p < kPositions; ++p) store(to + ((p * segments + segment) * words + word) * width, u[p]);
+      }
+    }
+  }
+
+  void activate(Ring& ring, Range rows) const {
+    typed(call_.x.data, call_.x.dtype, [&, activation = activation_, inputs = inputs_, stride = call_.x.stride](auto* x) {
+      ring.cover(rows, [&](Index pixel, float* row) DK_LAMBDA {
+        auto* to = reinterpret_cast<typename Operands::Element*>(row);
+        for_vectors(0, inputs, [&](Index c, auto n) DK_LAMBDA {
+          store(to + c, activation.apply(activation.at(c), load(x + pixel * stride + c, n)));
+        });
+      });
+    });
+  }
+
+  void convolve(Index task) {
+    Scratch& scratch = scratch_[task];
+    const Range items = split_.rows_of(task), panels = split_.panels_of(task), columns = columns_of(task);
+    const Index width = round_up(columns.size(), kLanes), segments = scheme_.segments;
+    for (Range chunk = chunk_after(items.first, items.last, kChunk); chunk.size() > 0;) {
+      const Range next = chunk_after(chunk.last, items.last, kChunk), read = scheme_.read(chunk);
+      activate(scratch.ring, read);
+      scheme_.locate(chunk, scratch.ring, scratch.table, scratch.places);
+      Prefetcher prefetcher(kPositions * chunk.size() * segments * words_ * width);
+      prefetcher.add(call_.out, scheme_.written(chunk), columns);
+      if (next.size() > 0) prefetcher.add(call_.x, {read.last, scheme_.read(next).last}, {0, inputs_});
+
+      Tile tile{scratch.products, width, scratch.places, chunk.size(), columns.first};
+      if constexpr (kDirect) {
+        for (Index index = panels.first; index < panels.last; ++index) {
+          const Panel panel(index, outputs_);
+          multiply<Operands>(chunk.size(), panel.width, words_, Gathered{scratch.table, kChunk, segments}, packed(panel),
+                             {scratch.products + (panel.first - columns.first), width, false}, prefetcher);
+        }
+      } else {
+        for (Index segment = 0; segment < segments; ++segment) {
+          for (Index c = 0; c < inputs_; c += kBlock) multiply_block(scratch, chunk.size(), segment, c, panels, width, prefetcher);
+        }
+        tile.data = scratch.tile, tile.pixels = scratch.pixels;
+        tile.rows = Scheme::collect(scratch.products, product_pitch(), chunk.size(), width, scratch.places, scratch.tile, scratch.pixels);
+      }
+      tallies_[task].write(tile, columns, call_.out, call_.moments.mean != nullptr);
+      chunk = next;
+    }
+  }
+
+  // Winograd's products for one segment and the block of channels from `c`.
+  void multiply_block(const Scratch& scratch, Index count, Index segment, Index c, Range panels,
+                      Index width, Prefetcher& prefetcher) const {
+    const Index channels = lesser(kBlock, inputs_ - c);
+    for (Index i = 0; i < count; ++i) {
+      Scheme::transform_rows(scratch.table + (segment * kChunk + i) * 16, c, channels, scratch.transformed + i * kBlockStride, kPitch);
+    }
+    for (Index index = panels.first; index < panels.last; ++index) {
+      const Panel panel(index, outputs_);
+      for (Index p = 0; p < kPositions; ++p) {
+        float* products = scratch.products + p * product_pitch() + (index - panels.first) * kPanel;
+        multiply<Operands>(count, panel.width, channels, Strided{scratch.transformed + p * kPitch, kBlockStride},
+                           packed(panel) + ((p * scheme_.segments + segment) * words_ + c) * panel.width,
+                           {products, width, segment > 0 || c > 0}, prefetcher);
+      }
+    }
+  }
+
+  const ConvCall& call_;
+  const Scheme scheme_;
+  const Index inputs_, outputs_, padded_, words_;
+  const Split split_;
+  Activation activation_;
+  float* packed_;
+  Tally* tallies_;
+  Scratch* scratch_;
+};
+
+}  // namespace
+}  // namespace dk

@@ -1,0 +1,44 @@
+// The CPU library's exported functions. This file is built for the baseline instruction set.
+#include <sys/mman.h>
+
+#include "dispatch.h"
+
+dk::ParallelFor dk::parallel_for = nullptr;
+
+DK_EXPORT const char* dk_source_hash() { return DK_SOURCE_HASH; }
+
+DK_EXPORT void dk_set_parallel_for(dk::ParallelFor function) { dk::parallel_for = function; }
+
+// 0: baseline, 1: AVX2, 2: AVX-512, 3: AVX-512 with bfloat16.
+DK_EXPORT dk::Index dk_best_level() {
+#if defined(__x86_64__)
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
+  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
+      !__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512dq")) {
+    return 1;
+  }
+  return __builtin_cpu_supports("avx512bf16") ? 3 : 2;
+#else
+  return 0;
+#endif
+}
+
+DK_EXPORT dk::Index dk_run([[maybe_unused]] dk::Index level, dk::Operation operation,
+                           const void* call) {
+#if defined(__x86_64__)
+  if (level == 3) return dk::run_avx512_bf16(operation, call);
+  if (level == 2) return dk::run_avx512(operation, call);
+  if (level == 1) return dk::run_avx2(operation, call);
+#endif
+  return dk::run_baseline(operation, call);
+}
+
+// Faulting a fresh tensor in, 4 KiB at a time, can take longer than computing it.
+DK_EXPORT void dk_prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] dk::Index bytes) {
+#if defined(MADV_HUGEPAGE)
+  constexpr std::uintptr_t kHuge = 2 << 20;
+  const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(data);
+  const std::uintptr_t first = (start + kHuge - 1) & ~(kHuge - 1), last = (start + bytes) & ~(kHuge - 1);
+  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+}

@@ -1,0 +1,42 @@
+// Built once for each instruction set, with DK_RUN naming that build's function.
+#include "conv_backward.h"
+#include "conv_forward.h"
+#include "layout.h"
+#include "pool.h"
+
+namespace dk {
+namespace {
+
+template <template <class> class Kernel, class Call>
+Index convolve(const Call& call) {
+#if defined(__AVX512BF16__)
+  if (call.bfloat16_operands) return Kernel<Direct<Bfloat16Operands>>::run(call);
+#endif
+  if (Winograd::suits(call.grid, call.weight)) return Kernel<Winograd>::run(call);
+  return Kernel<Direct<FloatOperands>>::run(call);
+}
+
+template <class Call>
+Call unpack(const void* packed) {
+  Call call;
+  std::memcpy(&call, packed, sizeof call);
+  return call;
+}
+
+}  // namespace
+
+Index DK_RUN(Operation operation, const void* call) {
+  FlushDenormals flush;
+  switch (operation) {
+    case kAppend: return append(unpack<AppendCall>(call));
+    case kExport: return export_features(unpack<ExportCall>(call));
+    case kConv: return convolve<ConvForward>(unpack<ConvCall>(call));
+    case kConvBackward: return convolve<ConvBackward>(unpack<ConvBackwardCall>(call));
+    case kPool: return pool(unpack<PoolCall>(call));
+    case kPoolBackward: return pool_backward(unpack<PoolBackwardCall>(call));
+    case kSettle: return settle(unpack<SettleCall>(call));
+  }
+  return 0;
+}
+
+}  // namespace dk

@@ -1,0 +1,169 @@
+// pool(relu(bn(x))), by average or maximum, and its backward pass.
+#pragma once
+
+#include "multiply.h"
+#include "norm.h"
+
+namespace dk {
+namespace {
+
+// A pixel's image and coordinates, stepped in row order.
+struct Cursor {
+  const Index* size;
+  Index image, at[3];
+
+  Cursor(const Index* size, Index pixel)
+      : size(size), image(pixel / size[2] / size[1] / size[0]),
+        at{pixel / size[2] / size[1] % size[0], pixel / size[2] % size[1], pixel % size[2]} {}
+
+  void step() {
+    for (int axis = 2; axis >= 0; --axis) {
+      if (++at[axis] < size[axis]) return;
+      at[axis] = 0;
+    }
+    ++image;
+  }
+};
+
+inline Grid pooled_grid(const Grid& grid, const Window& window) {
+  Grid pooled = grid;
+  for (int axis = 0; axis < 3; ++axis) {
+    pooled.size[axis] = (grid.size[axis] + 2 * window.padding[axis] - window.size[axis]) / window.stride[axis] + 1;
+  }
+  return pooled;
+}
+
+// Calls body(row, z, y, x) for the box of pixels in one image.
+template <class Body>
+DK_INLINE void for_box(const Range* box, const Grid& grid, Index image, Body body) {
+  for (Index z = box[0].first; z < box[0].last; ++z) {
+    for (Index y = box[1].first; y < box[1].last; ++y) {
+      const Index row = ((image * grid.size[0] + z) * grid.size[1] + y) * grid.size[2];
+      for (Index x = box[2].first; x < box[2].last; ++x) body(row + x, z, y, x);
+    }
+  }
+}
+
+inline Index pool(const PoolCall& call) {
+  const Window window = call.window;
+  const Grid grid = call.grid, pooled = pooled_grid(grid, window);
+  const Index channels = call.x.columns, stride = call.x.stride;
+  const float volume = float(window.size[0] * window.size[1] * window.size[2]);
+  const Split split(call.host.threads, pixels_of(pooled), ceil_div(channels, kPanel), 1, 0);
+  Arena arena(call.host);
+  Activation prepared(arena, call.norm, channels);
+  if (!arena.fits()) return arena.used();
+  prepared.prepare();
+
+  parallel(split.tasks(), [&](Index task) {
+    const Activation activation = prepared;
+    const Range rows = split.rows_of(task), panels = split.panels_of(task);
+    typed(call.x.data, call.x.dtype, [&](auto* values) {
+      Cursor cursor(pooled.size, rows.first);
+      for (Index row = rows.first; row < rows.last; ++row, cursor.step()) {
+        Index corner[3];
+        Range box[3];
+        for (int axis = 0; axis < 3; ++axis) {
+          corner[axis] = cursor.at[axis] * window.stride[axis] - window.padding[axis];
+          box[axis] = {greater(corner[axis], 0), lesser(corner[axis] + window.size[axis], grid.size[axis])};
+        }
+        for_vectors(panels.first * kPanel, lesser(panels.last * kPanel, channels), [&](Index c, auto n) DK_LAMBDA {
+          const Affine affine = activation.at(c);
+          Vec result{};
+          if (window.maximum) {
+            Ints argmax{};
+            result = splat(-1);
+            for_box(box, grid, cursor.image, [&](Index pixel, Index z, Index y, Index x) DK_LAMBDA {
+              const Vec value = relu(affine(load(values + pixel * stride + c, n)));
+              const int place = int(((z - corner[0]) * window.size[1] + y - corner[1]) * window.size[2] + x - corner[2]);
+              argmax = value > result ? Ints{} + place : argmax;
+              result = value > result ? value : result;
+              argmax = value != value ? Ints{} + place : argmax;
+              result = value != value ? value : result;
+            });
+            if (call.argmax) write_lanes(call.argmax + row * channels + c, __builtin_convertvector(argmax, Bytes), n);
+          } else {
+            Vec lost{};  // Kahan's: the head's window is a whole image
+            for_box(box, grid, cursor.image, [&](Index pixel, Index, Index, Index) DK_LAMBDA {
+              const Vec term = relu(affine(load(values + pixel * stride + c, n))) - lost, sum = result + term;
+              if (volume > 8) lost = sum < __builtin_inff() ? (sum - result) - term : Vec{};
+              result = sum;
+            });
+            result /= volume;
+          }
+          typed(call.pooled.data, call.pooled.dtype, [&](auto* out) DK_LAMBDA { store(out + row * call.pooled.stride + c, result, n); });
+        });
+      }
+    });
+  });
+  return 0;
+}
+
+inline Index pool_backward(const PoolBackwardCall& backward) {
+  constexpr Index kRows = 32;
+  const PoolCall& call = backward.forward;
+  const Window window = call.window;
+  const Grid grid = call.grid, pooled = pooled_grid(grid, window);
+  const Index channels = call.x.columns, stride = scratch_stride(channels);
+  const float share_of_each = 1 / float(window.size[0] * window.size[1] * window.size[2]);
+  struct Scratch {
+    float* tile;
+    Scratch(Arena& arena, Index stride) : tile(arena.take<float>(kRows * stride)) {}
+  };
+  const Split split(call.host.threads, pixels_of(grid), 1, 0, 0);
+  Arena arena(call.host);
+  Activation activation(arena, call.norm, channels);
+  Drain* drains = arena.take_each<Drain>(split.tasks(), channels);
+  const Scratch* scratch = arena.take_each<Scratch>(split.tasks(), stride);
+  Range* covering[3];  // for each axis and coordinate, the windows that hold it
+  for (int axis = 0; axis < 3; ++axis) covering[axis] = arena.take<Range>(grid.size[axis]);
+  if (!arena.fits()) return arena.used();
+  activation.prepare();
+  for (int axis = 0; axis < 3; ++axis) {
+    for (Index at = 0; at < grid.size[axis]; ++at) {
+      const Index padded = at + window.padding[axis], step = window.stride[axis];
+      covering[axis][at] = {ceil_div(greater(padded - window.size[axis] + 1, 0), step), lesser(padded / step + 1, pooled.size[axis])};
+    }
+  }
+
+  parallel(split.tasks(), [&](Index task) {
+    const Range rows = split.rows_of(task);
+    float* tile = scratch[task].tile;
+    Cursor cursor(grid.size, rows.first);
+    drains[task].clear();
+    for (Index first = rows.first; first < rows.last; first += kRows) {
+      const Index count = lesser(kRows, rows.last - first);
+      Index pixels[kRows];
+      Prefetcher prefetcher(count);
+      prefetcher.add(call.x, {first + count, lesser(first + count + kRows, rows.last)}, {0, channels});
+      prefetcher.add(backward.sink.partial, {first + count, lesser(first + count + kRows, rows.last)}, {0, channels});
+      typed(call.pooled.data, call.pooled.dtype, [&](auto* dy) {
+        for (Index i = 0; i < count; ++i, cursor.step()) {
+          const Index* at = cursor.at;
+          const Range box[] = {covering[0][at[0]], covering[1][at[1]], covering[2][at[2]]};
+          float* g = tile + i * stride;
+          pixels[i] = first + i;
+          for (Index c = 0; c < channels; c += kLanes) store(g + c, Vec{});
+          for_box(box, pooled, cursor.image, [&](Index row, Index z, Index y, Index x) DK_LAMBDA {
+            const auto within = [&](int axis, Index index) { return at[axis] + window.padding[axis] - index * window.stride[axis]; };
+            const int place = int((within(0, z) * window.size[1] + within(1, y)) * window.size[2] + within(2, x));
+            const auto* from = dy + row * call.pooled.stride;
+            const std::uint8_t* argmax = window.maximum ? call.argmax + row * channels : nullptr;
+            for_vectors(0, channels, [&](Index c, auto n) DK_LAMBDA {
+              const Vec upstream = load(from + c, n);
+              if (argmax) store(g + c, load(g + c) + (zero_extend(read_lanes<Bytes>(argmax + c, n)) == place ? upstream : Vec{}));
+              else store(g + c, upstream * share_of_each);
+            });
+          });
+          prefetcher.advance(1);
+        }
+      });
+      drains[task].write({tile, stride, pixels, count, 0}, {0, channels}, call.x, activation, backward.sink);
+    }
+  });
+  Drain::finish(drains, split.tasks(), 1, {0, channels}, pixels_of(grid), activation, backward.sink);
+  return 0;
+}
+
+}  // namespace
+}  // namespace dk

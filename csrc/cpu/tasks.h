@@ -1,0 +1,108 @@
+// Threads, which are PyTorch's, and scratch memory, which Python allocates.
+#pragma once
+
+#if defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(at, bytes) ((void)0)
+#define ASAN_UNPOISON_MEMORY_REGION(at, bytes) ((void)0)
+#endif
+
+#include "dispatch.h"
+#include "vector.h"
+
+namespace dk {
+namespace {
+
+// Runs body(task) for each task. A task's work never depends on its thread, so results repeat.
+template <class Body>
+void parallel(Index tasks, Body body) {
+  const auto range = [](Index first, Index last, void* context) {
+    FlushDenormals flush;
+    for (Index task = first; task < last; ++task) (*static_cast<Body*>(context))(task);
+  };
+  if (tasks == 1) range(0, 1, &body);
+  else parallel_for(0, tasks, 1, range, &body);
+}
+
+struct Range {
+  Index first, last;
+  Index size() const { return last - first; }
+};
+
+inline Range share(Index items, Index part, Index parts) {
+  return {items * part / parts, items * (part + 1) / parts};
+}
+
+// Divides rows x panels of work among threads.
+struct Split {
+  Index rows, panels, row_groups = 1, panel_groups = 1;
+
+  // Tasks that share rows each spend `repeated` panels' worth of time on preparing a row, and a
+  // task spends `setup` rows' worth on each of its panels.
+  Split(Index threads, Index rows, Index panels, double repeated, double setup)
+      : rows(rows), panels(panels) {
+    double best = -1;
+    for (Index across = 1; across <= lesser(threads, panels); ++across) {
+      const Index down = greater(1, lesser(threads / across, rows / 4));
+      const double own_rows = ceil_div(rows, down), own_panels = ceil_div(panels, across);
+      const double time = (own_rows + setup) * own_panels + repeated * own_rows;
+      if (best < 0 || time < best) best = time, row_groups = down, panel_groups = across;
+    }
+  }
+
+  Index tasks() const { return row_groups * panel_groups; }
+  Index row_group(Index task) const { return task / panel_groups; }
+  Range rows_of(Index task) const { return share(rows, row_group(task), row_groups); }
+  Range panels_of(Index task) const { return share(panels, task % panel_groups, panel_groups); }
+};
+
+// Carves up the workspace. A kernel takes all it needs first, and touches none of it unless it
+// fits; otherwise it returns the size, and Python calls again.
+class Arena {
+ public:
+  explicit Arena(const Host& host)
+      : base_(reinterpret_cast<std::uintptr_t>(host.workspace)), size_(host.workspace_bytes) {}
+
+  template <class T>
+  T* take(Index count) {
+    const Index bytes = count * Index(sizeof(T));
+    T* taken = reinterpret_cast<T*>(base_ + used_);
+    used_ += round_up(bytes, 64) + 64;  // the gap lets AddressSanitizer see an overrun
+    if (fits()) ASAN_POISON_MEMORY_REGION(taken + count, round_up(bytes, 64) + 64 - bytes);
+    return taken;
+  }
+
+  bool fits() const { return used_ <= size_; }
+  Index used() const { return used_; }
+
+  // One Scratch(arena, arguments...) for each task.
+  template <class Scratch, class... Arguments>
+  Scratch* take_each(Index tasks, const Arguments&... arguments) {
+    Scratch* all = take<Scratch>(tasks);
+    for (Index task = 0; task < tasks; ++task) {
+      const Scratch scratch(*this, arguments...);
+      if (fits()) std::memcpy(static_cast<void*>(all + task), &scratch, sizeof scratch);
+    }
+    return all;
+  }
+
+  ~Arena() { ASAN_UNPOISON_MEMORY_REGION(reinterpret_cast<void*>(base_), size_); }
+
+ private:
+  std::uintptr_t base_;
+  Index size_, used_ = 0;
+};
+
+// Rows of scratch that are a multiple of 512 bytes apart would share a few cache sets.
+constexpr Index scratch_stride(Index words) {
+  const Index padded = round_up(words, kLanes);
+  return padded % 128 == 0 ? padded + 16 : padded;
+}
+
+inline Index pixels_of(const Grid& grid) {
+  return grid.batch * grid.size[0] * grid.size[1] * grid.size[2];
+}
+
+}  // namespace
+}  // namespace dk

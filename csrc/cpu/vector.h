@@ -1,0 +1,317 @@
+// A portable vector of floats. This is the only file that knows about instruction sets.
+#pragma once
+
+#include <cstring>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+#include "../interface.h"
+
+#define DK_INLINE inline __attribute__((always_inline))
+#define DK_LAMBDA __attribute__((always_inline))
+
+// Each instruction set's build of these headers must keep its own copy of every function.
+namespace dk {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kAccumulators = 24, kPanelVectors = 4;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kAccumulators = 12, kPanelVectors = 2;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kAccumulators = 20, kPanelVectors = 4;
+#else
+constexpr int kLanes = 4, kAccumulators = 10, kPanelVectors = 2;
+#endif
+
+typedef float Vec __attribute__((vector_size(4 * kLanes)));
+typedef std::uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+typedef std::int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef std::uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
+typedef std::uint8_t Bytes __attribute__((vector_size(kLanes)));
+
+struct Bfloat16 {
+  std::uint16_t bits;
+};
+struct Float16 {
+  std::uint16_t bits;
+};
+
+constexpr Index lesser(Index a, Index b) { return a < b ? a : b; }
+constexpr Index greater(Index a, Index b) { return a > b ? a : b; }
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+DK_INLINE Vec splat(float x) { return x - Vec{}; }
+
+// Explicit, so that forward and backward round a ReLU's input alike whatever the compiler fuses.
+DK_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  for (int i = 0; i < kLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+#else
+  return a * b + c;
+#endif
+}
+
+// NaN passes, as in PyTorch.
+DK_INLINE Vec relu(Vec x) {
+#if defined(__AVX512F__)
+  return _mm512_max_ps(Vec{}, x);
+#else
+  return x < 0 ? Vec{} : x;
+#endif
+}
+
+// A lane count that is known to be kLanes; any other count is an int.
+struct Full {
+  constexpr operator int() const { return kLanes; }
+};
+
+template <class V>
+DK_INLINE V read_lanes(const void* from, Full) {
+  V v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <class V>
+DK_INLINE V read_lanes(const void* from, int count) {
+#if defined(__AVX512F__)
+  const __mmask16 mask = (1u << count) - 1;
+  if constexpr (sizeof(V) == 64) return (V)_mm512_maskz_loadu_ps(mask, from);
+  if constexpr (sizeof(V) == 32) return (V)_mm256_maskz_loadu_epi16(mask, from);
+  if constexpr (sizeof(V) == 16) return (V)_mm_maskz_loadu_epi8(mask, from);
+#else
+  V v{};
+  std::memcpy(&v, from, count * sizeof v[0]);
+  return v;
+#endif
+}
+
+template <class V>
+DK_INLINE void write_lanes(void* to, V v, Full) {
+  std::memcpy(to, &v, sizeof v);
+}
+
+template <class V>
+DK_INLINE void write_lanes(void* to, V v, int count) {
+#if defined(__AVX512F__)
+  const __mmask16 mask = (1u << count) - 1;
+  if constexpr (sizeof(V) == 64) _mm512_mask_storeu_ps(to, mask, (__m512)v);
+  if constexpr (sizeof(V) == 32) _mm256_mask_storeu_epi16(to, mask, (__m256i)v);
+  if constexpr (sizeof(V) == 16) _mm_mask_storeu_epi8(to, mask, (__m128i)v);
+#else
+  std::memcpy(to, &v, count * sizeof v[0]);
+#endif
+}
+
+// GCC splits these two conversions into halves when it is left to itself.
+DK_INLINE Bits zero_extend(Shorts v) {
+#if defined(__AVX512F__)
+  return (Bits)_mm512_cvtepu16_epi32((__m256i)v);
+#elif defined(__AVX2__)
+  return (Bits)_mm256_cvtepu16_epi32((__m128i)v);
+#else
+  return __builtin_convertvector(v, Bits);
+#endif
+}
+
+DK_INLINE Ints zero_extend(Bytes v) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_cvtepu8_epi32((__m128i)v);
+#else
+  return __builtin_convertvector(v, Ints);
+#endif
+}
+
+// How a storage type converts to and from floats, rounding to nearest even.
+template <class T>
+struct Format;
+
+template <>
+struct Format<float> {
+  using Packed = Vec;
+  static DK_INLINE Vec widen(Vec v) { return v; }
+  static DK_INLINE Vec narrow(Vec v) { return v; }
+};
+
+template <>
+struct Format<Bfloat16> {
+  using Packed = Shorts;
+  static DK_INLINE Vec widen(Shorts v) { return (Vec)(zero_extend(v) << 16); }
+  static DK_INLINE Shorts narrow(Vec v) {
+#if defined(__AVX512BF16__)
+    return (Shorts)_mm512_cvtneps_pbh(v);
+#else
+    const Bits bits = (Bits)v, rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+    return __builtin_convertvector(v == v ? rounded : Bits{} + 0x7fc0, Shorts);
+#endif
+  }
+};
+
+template <>
+struct Format<Float16> {
+  using Packed = Shorts;
+#if defined(__AVX512F__)
+  static DK_INLINE Vec widen(Shorts v) { return _mm512_cvtph_ps((__m256i)v); }
+  static DK_INLINE Shorts narrow(Vec v) { return (Shorts)_mm512_cvtps_ph(v, 0); }
+#elif defined(__AVX2__)
+  static DK_INLINE Vec widen(Shorts v) { return _mm256_cvtph_ps((__m128i)v); }
+  static DK_INLINE Shorts narrow(Vec v) { return (Shorts)_mm256_cvtps_ph(v, 0); }
+#else
+  static DK_INLINE Vec widen(Shorts v) {
+    const Bits bits = zero_extend(v), magnitude = bits & 0x7fff;
+    const Bits normal = (magnitude << 13) + (112u << 23);
+    const Bits tiny = (Bits)(__builtin_convertvector((Ints)magnitude, Vec) * 0x1p-24f);
+    const Bits finite = magnitude < 0x400 ? tiny : normal;
+    return (Vec)((magnitude >= 0x7c00 ? normal | 0x7f800000 : finite) | (bits & 0x8000) << 16);
+  }
+  static DK_INLINE Shorts narrow(Vec v) {
+    const Bits magnitude = (Bits)v & 0x7fffffff;
+    const Bits normal = (magnitude - (112u << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13;
+    // Floats near one half are 2^-24 apart, as float16's subnormals are.
+    const Bits tiny = (Bits)((Vec)magnitude + 0.5f) - 0x3f000000;
+    const Bits beyond = v == v ? Bits{} + 0x7c00 : Bits{} + 0x7e00;
+    const Bits finite = magnitude < (113u << 23) ? tiny : normal;
+    const Bits sign = ((Bits)v >> 16) & 0x8000;
+    return __builtin_convertvector((magnitude >= (143u << 23) ? beyond : finite) | sign, Shorts);
+  }
+#endif
+};
+
+// Lanes past `count` read as zero and are not written.
+template <class T, class Count = Full>
+DK_INLINE Vec load(const T* from, Count count = {}) {
+  return Format<T>::widen(read_lanes<typename Format<T>::Packed>(from, count));
+}
+
+template <class T, class Count = Full>
+DK_INLINE void store(T* to, Vec v, Count count = {}) {
+  write_lanes(to, Format<T>::narrow(v), count);
+}
+
+// Calls body(column, count) for each vector of the columns [first, last).
+template <class Body>
+DK_INLINE void for_vectors(Index first, Index last, Body body) {
+  for (; first + kLanes <= last; first += kLanes) body(first, Full{});
+  if (first < last) body(first, int(last - first));
+}
+
+// Calls body with `data` as a pointer to its storage type.
+template <class Body>
+DK_INLINE void typed(const void* data, Dtype dtype, Body body) {
+  void* raw = const_cast<void*>(data);
+  if (dtype == kFloat32) body(static_cast<float*>(raw));
+  else if (dtype == kBfloat16) body(static_cast<Bfloat16*>(raw));
+  else body(static_cast<Float16*>(raw));
+}
+
+constexpr Index size_of(Dtype dtype) { return dtype == kFloat32 ? 4 : 2; }
+
+template <class T>
+DK_INLINE Vec gather(const T* from, Index stride, int count) {
+  if (stride == 1) return load(from, count);
+  T lanes[kLanes] = {};
+  for (int i = 0; i < count; ++i) lanes[i] = from[i * stride];
+  return load(lanes);
+}
+
+template <class T>
+DK_INLINE void scatter(T* to, Index stride, Vec v, int count) {
+  if (stride == 1) return store(to, v, count);
+  T lanes[kLanes];
+  store(lanes, v);
+  for (int i = 0; i < count; ++i) to[i * stride] = lanes[i];
+}
+
+template <int Half>
+DK_INLINE Vec zip(Vec a, Vec b) {
+  constexpr int h = Half * kLanes / 2, n = kLanes;
+#if defined(__AVX512F__)
+#define DK_ZIP_ORDER h, h + n, h + 1, h + 1 + n, h + 2, h + 2 + n, h + 3, h + 3 + n, h + 4, \
+    h + 4 + n, h + 5, h + 5 + n, h + 6, h + 6 + n, h + 7, h + 7 + n
+#elif defined(__AVX2__)
+#define DK_ZIP_ORDER h, h + n, h + 1, h + 1 + n, h + 2, h + 2 + n, h + 3, h + 3 + n
+#else
+#define DK_ZIP_ORDER h, h + n, h + 1, h + 1 + n
+#endif
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, DK_ZIP_ORDER);
+#else
+  return __builtin_shuffle(a, b, Ints{DK_ZIP_ORDER});
+#endif
+}
+
+// block[j][i] = from[i * stride + j] for i < rows and j < columns, and zero elsewhere.
+template <class T>
+DK_INLINE void load_transposed(const T* from, Index stride, int rows, int columns, Vec* block) {
+  Vec a[kLanes], b[kLanes];
+  if (rows == kLanes && columns == kLanes) {
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) a[i] = load(from + i * stride);
+  } else {
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) a[i] = i < rows ? load(from + i * stride, columns) : Vec{};
+  }
+#pragma GCC unroll 4
+  for (int round = 1; round < kLanes; round *= 2) {
+#pragma GCC unroll 8
+    for (int i = 0; i < kLanes / 2; ++i) {
+      b[2 * i] = zip<0>(a[i], a[i + kLanes / 2]);
+      b[2 * i + 1] = zip<1>(a[i], a[i + kLanes / 2]);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) a[i] = b[i];
+  }
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) block[i] = a[i];
+}
+
+// The operands of a product are 32-bit words, each with kPack consecutive terms of its sum.
+struct FloatOperands {
+  using Element = float;
+  static constexpr int kPack = 1;
+  static DK_INLINE Vec word(const Vec* terms) { return terms[0]; }
+  static DK_INLINE Vec accumulate(Vec sum, Vec a, Vec b) { return multiply_add(a, b, sum); }
+};
+
+#if defined(__AVX512BF16__)
+struct Bfloat16Operands {
+  using Element = Bfloat16;
+  static constexpr int kPack = 2;
+  static DK_INLINE Vec word(const Vec* terms) {
+    typedef std::uint16_t Order __attribute__((vector_size(64)));
+    const Order order = {0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,
+                         8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
+    return (Vec)_mm512_permutexvar_epi16((__m512i)order,
+                                         (__m512i)_mm512_cvtne2ps_pbh(terms[1], terms[0]));
+  }
+  static DK_INLINE Vec accumulate(Vec sum, Vec a, Vec b) {
+    return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+  }
+};
+#endif
+
+// Trained weights hold denormal numbers, which are a hundred times slower on many cores.
+class FlushDenormals {
+ public:
+#if defined(__x86_64__)
+  FlushDenormals() : mode_(_mm_getcsr()) { _mm_setcsr(mode_ | 0x8040); }
+  ~FlushDenormals() { _mm_setcsr(mode_); }
+
+ private:
+  unsigned mode_;
+#else
+  FlushDenormals() {}  // other architectures compute them at full speed
+#endif
+};
+
+}  // namespace
+}  // namespace dk

@@ -1,0 +1,143 @@
+// The C interface of the native libraries. It mirrors dense_kernels/kernels/protocol.py, which
+// says what each value means. Python validates and allocates everything, and packs these structs:
+// every field is eight bytes wide, so there is no padding.
+#pragma once
+
+#include <cstdint>
+
+#define DK_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace dk {
+
+using Index = std::int64_t;
+
+enum Dtype : Index { kFloat32, kBfloat16, kFloat16 };
+
+struct Matrix {
+  void* data;
+  Index stride, columns;
+  Dtype dtype;
+};
+
+// [batch, channels, pixels], with any strides.
+struct Features {
+  void* data;
+  Dtype dtype;
+  Index batch, pixels;
+  Index batch_stride, channel_stride, pixel_stride;
+};
+
+struct Vector {
+  const void* data;
+  Dtype dtype;
+};
+
+struct Grid {
+  Index batch, size[3];
+};
+
+struct Window {
+  Index maximum, size[3], stride[3], padding[3];
+};
+
+// [outputs, inputs, taps] or, if channels_last, [outputs, taps, inputs].
+struct Weight {
+  void* data;
+  Dtype dtype;
+  Index channels_last, side[3];
+};
+
+// In the next three, a null first pointer stands for Python's None.
+struct Moments {
+  float *mean, *var;
+};
+
+struct Norm {
+  Vector mean, var, gamma, beta;
+  double eps;
+};
+
+struct Correction {
+  float *offset, *slope;
+  const float* mean;
+};
+
+struct Gradient {
+  Matrix partial, values;
+  Correction correction;
+};
+
+struct Sink {
+  Matrix partial;
+  Index accumulate;
+  float *dgamma, *dbeta;
+  Correction correction;
+};
+
+// What every CPU call starts with.
+struct Host {
+  char* workspace;
+  Index workspace_bytes, threads;
+};
+
+struct AppendCall {
+  Host host;
+  Features features;
+  Matrix out;  // null data: only the moments are wanted
+  Moments moments;
+};
+
+struct ExportCall {
+  Host host;
+  Matrix x;
+  Features features;  // pixel_stride is 1
+};
+
+struct ConvCall {
+  Host host;
+  Index bfloat16_operands;
+  Matrix x;
+  Norm norm;
+  Weight weight;
+  Grid grid;
+  Matrix out;
+  Moments moments;
+};
+
+struct ConvBackwardCall {
+  Host host;
+  Index bfloat16_operands;
+  Matrix x;
+  Norm norm;
+  Weight weight;
+  Grid grid;
+  Gradient dy;
+  Sink sink;
+  void* dweight;  // laid out as the weight
+};
+
+struct PoolCall {
+  Host host;
+  Matrix x;
+  Norm norm;
+  Grid grid;
+  Window window;
+  Matrix pooled;
+  std::uint8_t* argmax;  // contiguous
+};
+
+struct PoolBackwardCall {
+  PoolCall forward;  // `pooled` holds the gradient
+  Sink sink;
+};
+
+struct SettleCall {
+  Host host;
+  Index rows;
+  Gradient gradient;
+  Matrix out;
+};
+
+enum Operation : Index { kAppend, kExport, kConv, kConvBackward, kPool, kPoolBackward, kSettle };
+
+}  // namespace dk

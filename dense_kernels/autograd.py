@@ -1,0 +1,142 @@
+"""A stage as one node of the autograd graph."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import kernels, operators, running, schedule
+from .errors import InputError
+from .kernels.protocol import as_features
+from .replay import replay
+from .running import Running
+from .schedule import Saved, Signature
+from .stage import UNIT_PARAMETERS, UNIT_TENSORS, Stage
+
+
+def run_stage(stage: Stage, x: Tensor, buffers: Sequence[Running | None]) -> Tensor:
+    """Runs a validated stage, and updates the running statistics of its units."""
+    if torch.compiler.is_compiling():
+        y, moments = operators.call(stage, x)
+        running.update(stage, x, moments, buffers)
+        return y
+    if torch.is_grad_enabled():
+        tensors = stage.tensors()
+        if x.requires_grad or any(t is not None and t.requires_grad for t in tensors):
+            anchor = _Anchor.apply(x) if x.requires_grad else None  # type: ignore[no-untyped-call]
+            y = _StageFunction.apply(stage, buffers, anchor, x, *tensors)  # type: ignore[no-untyped-call]
+            return y
+    return _forward(stage, x, buffers, save=False)[0]
+
+
+def _forward(
+    stage: Stage, x: Tensor, buffers: Sequence[Running | None], save: bool
+) -> tuple[Tensor, Saved]:
+    with kernels.session(stage.options.backend, x.device, stage.options.dtype) as backend:
+        y, saved = schedule.forward(stage, x, backend, save=save)
+    running.update(stage, x, saved.moments, buffers)
+    return y, saved
+
+
+class _Anchor(torch.autograd.Function):
+    """A tensor that takes no memory and stands for `x` in the graph.
+
+    A second derivative needs the input's values, which the buffer holds, and its place in the
+    graph. Saving the input for that alone would keep a second copy of it alive.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return x.new_empty(()).expand(x.shape)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:
+        return gradient
+
+
+class _Graft(torch.autograd.Function):
+    """`values`, whose gradient goes to `anchor`."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, anchor: Tensor | None) -> Tensor:
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        return None, gradient
+
+
+def _describe(tensors: Sequence[Tensor | None]) -> list[object]:
+    return [t if t is None else (t.shape, t.dtype, t.device) for t in tensors]
+
+
+class _StageFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, stage: Stage, buffers: Sequence[Running | None], anchor: Tensor | None,
+        x: Tensor, *tensors: Tensor | None,
+    ) -> Tensor:
+        y, saved = _forward(stage, x, buffers, save=True)
+        ctx.outline, ctx.signature, ctx.anchor = stage.outline(), Signature.of(x), anchor
+        ctx.count = len(tensors)
+        kept = (*tensors, saved.moments, saved.buffer, saved.argmax, *saved.inner)
+        ctx.description = _describe(kept)
+        ctx.save_for_backward(*kept)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        kept = ctx.saved_tensors
+        if _describe(kept) != ctx.description:
+            raise InputError(
+                "a parameter or a saved tensor changed its shape, dtype or device between forward "
+                "and backward"
+            )
+        tensors = kept[: ctx.count]
+        moments, buffer, argmax, *inner = (t if t is None else t.contiguous() for t in kept[ctx.count :])
+        input_needed, *needed = ctx.needs_input_grad[3:]
+        if torch.is_grad_enabled() or not _is_ordinary(dy):
+            return None, None, None, *_replayed_gradients(ctx, tensors, buffer, dy)
+
+        stage = ctx.outline.filled(tensors)
+        slots = [i for i in range(ctx.count) if i % UNIT_TENSORS < UNIT_PARAMETERS]
+        with kernels.session(stage.options.backend, dy.device, stage.options.dtype) as backend:
+            dx, found = schedule.backward(
+                stage, ctx.signature, backend, Saved(moments, buffer, argmax, inner), dy,
+                input_needed, [needed[slot] for slot in slots],
+            )
+        gradients: list[Tensor | None] = [None] * ctx.count
+        for slot, gradient in zip(slots, found, strict=True):
+            gradients[slot] = gradient
+        return None, None, None, dx, *gradients
+
+
+def _is_ordinary(dy: Tensor) -> bool:
+    """Whether the gradient is plain memory, rather than batched, dual or being traced."""
+    return (
+        torch._C._has_storage(dy)
+        and not torch._C._are_functorch_transforms_active()
+        and torch.autograd.forward_ad._current_level < 0
+        and type(dy).__torch_dispatch__ is Tensor.__torch_dispatch__
+    )
+
+
+def _replayed_gradients(
+    ctx: Any, tensors: Sequence[Tensor | None], buffer: Tensor, dy: Tensor
+) -> list[Tensor | None]:
+    if ctx.outline.options.group is not None:
+        raise RuntimeError("SyncBatchNorm has no second derivative")
+    create_graph = torch.is_grad_enabled()
+    needed = ctx.needs_input_grad[3:]
+    span = ctx.outline.filled(tensors).columns(ctx.signature.channels).input
+    with torch.enable_grad():
+        values = as_features(span.of(buffer.detach()), ctx.signature.grid)
+        # Aliases stop the search for gradients here, even if a parameter is also used upstream.
+        aliases = [t if t is None else t.view_as(t) for t in tensors]
+        inputs = [_Graft.apply(values, ctx.anchor), *aliases]  # type: ignore[no-untyped-call]
+        y = replay(ctx.outline.filled(aliases), inputs[0])
+        wanted = [t for t, flag in zip(inputs, needed, strict=True) if flag]
+        found = iter(torch.autograd.grad(y, wanted, dy, create_graph=create_graph))
+    return [next(found) if flag else None for flag in needed]

@@ -1,0 +1,17 @@
+"""What the package raises and warns."""
+
+
+class InputError(ValueError, RuntimeError):
+    """The input does not suit the module. Stock modules raise either base class."""
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint cannot be read, or does not fit the model."""
+
+
+class SlowPathWarning(UserWarning):
+    """A dense block that is being trained runs module by module instead of fused."""
+
+
+class BackendWarning(UserWarning):
+    """The fast kernels are unusable here, so the plain PyTorch ones run."""

@@ -1,0 +1,177 @@
+"""The CPU backend: calls into csrc/cpu, on PyTorch's threads and without the GIL."""
+
+import ctypes
+import functools
+import os
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import native
+from .native import DTYPES, address, matrix
+from .protocol import Correction, Gradient, Grid, Moments, Norm, Sink, Window, three_axes
+
+LEVELS = ("baseline", "avx2", "avx512", "avx512_bf16")
+_HUGE_PAGE = 2 << 20
+
+# The structs of csrc/interface.h after their Host. All fields are integers but a Norm's eps.
+_MATRIX, _NORM = "4q", "8qd"
+_LAYOUTS = {
+    operation: struct.Struct("3q" + fields)
+    for operation, fields in {
+        native.APPEND: "13q",
+        native.EXPORT: "11q",
+        native.CONV: f"q{_MATRIX}{_NORM}16q",
+        native.CONV_BACKWARD: f"q{_MATRIX}{_NORM}32q",
+        native.POOL: f"{_MATRIX}{_NORM}19q",
+        native.POOL_BACKWARD: f"{_MATRIX}{_NORM}29q",
+        native.SETTLE: "16q",
+    }.items()
+}
+
+
+@functools.cache
+def _library() -> Any:
+    handle, fault = native.library("cpu")
+    if handle is None:
+        raise RuntimeError(f"the cpu backend is not available: {fault}")
+    handle.dk_set_parallel_for(ctypes.CDLL(torch._C.__file__).torch_parallel_for)
+    handle.dk_best_level.restype = handle.dk_run.restype = ctypes.c_int64
+    handle.dk_run.argtypes = (ctypes.c_int64, ctypes.c_int64, ctypes.c_char_p)
+    handle.dk_prefer_huge_pages.argtypes = (ctypes.c_void_p, ctypes.c_int64)
+    return handle
+
+
+def supported_levels() -> tuple[str, ...]:
+    return LEVELS[: _library().dk_best_level() + 1]
+
+
+def current_level() -> str:
+    """The best instruction set that this CPU has, up to `DENSE_KERNELS_CPU_LEVEL`."""
+    limit = os.environ.get("DENSE_KERNELS_CPU_LEVEL") or LEVELS[-1]
+    if limit not in LEVELS:
+        raise ValueError(f"expected DENSE_KERNELS_CPU_LEVEL from {', '.join(LEVELS)}, got {limit!r}")
+    return limit if limit in (supported := supported_levels()) else supported[-1]
+
+
+def _norm(norm: Norm | None) -> tuple[float, ...]:
+    if norm is None:
+        return (0,) * 9
+    mean, var, gamma, beta, eps = norm
+    return (
+        address(mean), DTYPES[mean.dtype], address(var), DTYPES[var.dtype],
+        address(gamma), DTYPES[gamma.dtype], address(beta), DTYPES[beta.dtype], eps,
+    )  # fmt: skip
+
+
+def _weight(weight: Tensor) -> tuple[int, ...]:
+    channels_last = not weight.is_contiguous()
+    return address(weight), DTYPES[weight.dtype], channels_last, *three_axes(weight.shape[2:])
+
+
+def _pointer(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _moments(moments: Moments | None) -> tuple[int, ...]:
+    return (0, 0) if moments is None else (moments.mean.data_ptr(), moments.var.data_ptr())
+
+
+def _correction(correction: Correction | None) -> tuple[int, ...]:
+    return (0, 0, 0) if correction is None else tuple(vector.data_ptr() for vector in correction)
+
+
+def _gradient(gradient: Gradient) -> tuple[int, ...]:
+    values = (0, 0, 0, 0) if gradient.values is None else matrix(gradient.values)
+    return *matrix(gradient.partial), *values, *_correction(gradient.correction)
+
+
+def _sink(sink: Sink) -> tuple[int, ...]:
+    sums = _pointer(sink.dgamma), _pointer(sink.dbeta)
+    return *matrix(sink.partial), sink.accumulate, *sums, *_correction(sink.correction)
+
+
+def _pooling(
+    x: Tensor, norm: Norm, grid: Grid, window: Window, pooled: Tensor, argmax: Tensor | None
+) -> tuple[float, ...]:
+    return (
+        *matrix(x), *_norm(norm), grid.batch, *three_axes(grid.sizes),
+        window.maximum, *three_axes(window.size), *three_axes(window.stride),
+        *three_axes(window.padding, 0), *matrix(pooled), _pointer(argmax),
+    )  # fmt: skip
+
+
+class CpuKernels:
+    """See `Kernels`."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        if device.type != "cpu":
+            raise RuntimeError(f"the cpu backend cannot run on {device}")
+        self._device = device
+        self._library = _library()
+        self._level = LEVELS.index(current_level())
+        self._bfloat16 = dtype == torch.bfloat16
+        self._workspace: Tensor | None = None
+        self._host = (0, 0, torch.get_num_threads())
+
+    def _run(self, operation: int, *fields: float) -> None:
+        pack = _LAYOUTS[operation].pack
+        while needed := self._library.dk_run(self._level, operation, pack(*self._host, *fields)):
+            size = needed + needed // 2  # the layers of a block need more and more
+            self._workspace = None
+            self._workspace = self.empty(1, size, torch.uint8)
+            self._host = (self._workspace.data_ptr(), size, self._host[2])
+
+    def empty(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+        tensor = torch.empty(rows, columns, dtype=dtype, device=self._device)
+        if tensor.nbytes > _HUGE_PAGE:
+            self._library.dk_prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+        return tensor
+
+    def prepare(self, weights: Sequence[Tensor]) -> Sequence[Tensor]:
+        return weights
+
+    def append(self, features: Tensor, out: Tensor, moments: Moments | None) -> None:
+        flat = features.flatten(2)
+        self._run(native.APPEND, *native.features(flat), *matrix(out), *_moments(moments))
+
+    def export(self, x: Tensor, features: Tensor) -> None:
+        self._run(native.EXPORT, *matrix(x), *native.features(features.flatten(2)))
+
+    def moments(self, x: Tensor, out: Moments) -> None:
+        self._run(native.APPEND, *native.features(x.T[None]), 0, *matrix(x)[1:], *_moments(out))
+
+    def conv(
+        self, x: Tensor, norm: Norm | None, weight: Tensor, grid: Grid, out: Tensor,
+        moments: Moments | None,
+    ) -> None:
+        self._run(
+            native.CONV, self._bfloat16, *matrix(x), *_norm(norm), *_weight(weight),
+            grid.batch, *three_axes(grid.sizes), *matrix(out), *_moments(moments),
+        )  # fmt: skip
+
+    def conv_backward(
+        self, x: Tensor, norm: Norm | None, weight: Tensor, grid: Grid, dy: Gradient, sink: Sink,
+        dweight: Tensor | None,
+    ) -> None:
+        self._run(
+            native.CONV_BACKWARD, self._bfloat16, *matrix(x), *_norm(norm), *_weight(weight),
+            grid.batch, *three_axes(grid.sizes), *_gradient(dy), *_sink(sink), _pointer(dweight),
+        )  # fmt: skip
+
+    def pool(
+        self, x: Tensor, norm: Norm, grid: Grid, window: Window, out: Tensor, argmax: Tensor | None
+    ) -> None:
+        self._run(native.POOL, *_pooling(x, norm, grid, window, out, argmax))
+
+    def pool_backward(
+        self, x: Tensor, norm: Norm, grid: Grid, window: Window, dy: Tensor, argmax: Tensor | None,
+        sink: Sink,
+    ) -> None:
+        self._run(native.POOL_BACKWARD, *_pooling(x, norm, grid, window, dy, argmax), *_sink(sink))
+
+    def settle(self, gradient: Gradient, out: Tensor) -> None:
+        self._run(native.SETTLE, len(out), *_gradient(gradient), *matrix(out))

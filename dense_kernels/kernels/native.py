@@ -1,0 +1,65 @@
+"""Finds and vets the libraries built from csrc/, and flattens values into their structs."""
+
+import ctypes
+import functools
+import hashlib
+import importlib
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+APPEND, EXPORT, CONV, CONV_BACKWARD, POOL, POOL_BACKWARD, SETTLE = range(7)
+
+_REBUILD = "reinstall dense-kernels, with `pip install -e .` in a checkout"
+
+
+class Library(NamedTuple):
+    handle: ctypes.CDLL | None
+    fault: str = ""
+
+
+@functools.cache
+def library(name: str) -> Library:
+    """The "cpu" or the "cuda" library, or why it cannot be used."""
+    try:
+        record = importlib.import_module("_dense_kernels_build")
+    except ModuleNotFoundError:
+        return Library(None, f"the native libraries were never built; {_REBUILD}")
+    if name in record.OMITTED:
+        return Library(None, f"the build left the {name} library out: {record.OMITTED[name]}")
+    try:
+        handle = ctypes.CDLL(str(Path(str(record.__file__)).with_name(f"_dense_kernels_{name}.so")))
+        handle.dk_source_hash.restype = ctypes.c_char_p
+    except (OSError, AttributeError) as error:
+        return Library(None, f"the {name} library will not load: {error}")
+    if handle.dk_source_hash().decode() != (_checkout_hash() or record.SOURCE_HASH):
+        return Library(None, f"the {name} library was built from other sources; {_REBUILD}")
+    return Library(handle)
+
+
+def _checkout_hash() -> str | None:
+    """The hash that setup.py embeds, if this package is running from a checkout."""
+    sources = Path(__file__).resolve().parents[2] / "csrc"
+    if not (sources / "interface.h").is_file():
+        return None
+    files = sorted(path for path in sources.rglob("*") if path.suffix in (".h", ".cpp", ".cu", ".cuh"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:16]
+
+
+def address(tensor: Tensor) -> int:
+    # A sharded or offloaded parameter keeps its shape while its storage is freed.
+    if not (pointer := tensor.data_ptr()):
+        raise RuntimeError(f"a tensor of shape {tuple(tensor.shape)} has no memory behind it")
+    return pointer
+
+
+def matrix(x: Tensor) -> tuple[int, ...]:
+    return address(x), x.stride(0), x.shape[1], DTYPES[x.dtype]
+
+
+def features(flat: Tensor) -> tuple[int, ...]:
+    """`flat` is `[batch, channels, pixels]`."""
+    return address(flat), DTYPES[flat.dtype], flat.shape[0], flat.shape[2], *flat.stride()

@@ -1,0 +1,166 @@
+"""What a backend must do, and the small values that its kernels exchange.
+
+A *matrix* is a `[pixels, channels]` tensor with unit column stride, usually a range of columns of
+a wider one. Its rows run over the batch and then the spatial axes. Every per-channel vector has
+one entry for each column of the matrix that it travels with.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+
+class Grid(NamedTuple):
+    """The pixels behind a matrix's rows: a batch of images with one to three axes."""
+
+    batch: int
+    sizes: tuple[int, ...]
+
+    @property
+    def pixels(self) -> int:
+        return self.batch * math.prod(self.sizes)
+
+
+class Window(NamedTuple):
+    """A pooling window. Averaging windows have no padding and do not overlap."""
+
+    maximum: bool
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+
+    def pooled(self, grid: Grid) -> Grid:
+        axes = zip(grid.sizes, self.size, self.stride, self.padding, strict=True)
+        return Grid(grid.batch, tuple([(n + 2 * p - k) // s + 1 for n, k, s, p in axes]))
+
+
+class Moments(NamedTuple):
+    """Each channel's mean and biased variance."""
+
+    mean: Tensor
+    var: Tensor
+
+
+class Norm(NamedTuple):
+    """`relu((x - mean) * s + beta)` with `s = gamma * rstd` and `rstd = (var + eps) ** -0.5`."""
+
+    mean: Tensor
+    var: Tensor
+    gamma: Tensor
+    beta: Tensor
+    eps: float
+
+
+class Correction(NamedTuple):
+    """What batch statistics still owe to a gradient: `offset + (x - mean) * slope`."""
+
+    offset: Tensor
+    slope: Tensor
+    mean: Tensor
+
+
+class Gradient(NamedTuple):
+    """The gradient of `values`: `partial`, less the correction if there is one."""
+
+    partial: Tensor
+    values: Tensor | None = None
+    correction: Correction | None = None
+
+
+class Sink(NamedTuple):
+    """Where the backward pass of a BN-ReLU leaves its results.
+
+    With `g` the gradient after the ReLU's mask and `P` the number of rows:
+
+        dbeta = sum(g)                       dgamma = sum(g * (x - mean)) * rstd
+        partial (+)= s * g
+        correction.offset += s * dbeta / P   correction.slope += s * rstd * dgamma / P
+
+    Without a BN-ReLU, `partial` receives the plain gradient and the rest is None.
+    """
+
+    partial: Tensor
+    accumulate: bool = False
+    dgamma: Tensor | None = None
+    dbeta: Tensor | None = None
+    correction: Correction | None = None
+
+
+class Kernels(Protocol):
+    """One forward or backward pass's kernels. Callers validate; kernels write their arguments.
+
+    Convolutions have stride 1, sides of 1 or 3, and zero padding after the activation that keeps
+    the size. Weights are contiguous or channels-last, and their gradients are laid out alike.
+    A `Sink`'s matrix has the dtype of the kernel's `x`. Moments are those of the values as stored.
+    """
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        """`dtype` is the precision to which a convolution may narrow its operands."""
+
+    def empty(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+        """A new contiguous matrix."""
+
+    def prepare(self, weights: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The same weights, in the dtype and layout that `conv` and `conv_backward` take."""
+
+    def append(self, features: Tensor, out: Tensor, moments: Moments | None) -> None:
+        """Copies `[N, C, ...]` features of any layout into the matrix `out`."""
+
+    def export(self, x: Tensor, features: Tensor) -> None:
+        """Copies the matrix `x` into contiguous `[N, C, ...]` features."""
+
+    def moments(self, x: Tensor, out: Moments) -> None:
+        """Takes the moments of the matrix `x`."""
+
+    def conv(
+        self, x: Tensor, norm: Norm | None, weight: Tensor, grid: Grid, out: Tensor,
+        moments: Moments | None,
+    ) -> None:
+        """`out = conv(norm(x), weight)`."""
+
+    def conv_backward(
+        self, x: Tensor, norm: Norm | None, weight: Tensor, grid: Grid, dy: Gradient, sink: Sink,
+        dweight: Tensor | None,
+    ) -> None:
+        """The backward pass of `conv`."""
+
+    def pool(
+        self, x: Tensor, norm: Norm, grid: Grid, window: Window, out: Tensor, argmax: Tensor | None
+    ) -> None:
+        """`out = pool(norm(x))`. `argmax` takes each maximum's place in its window, as uint8."""
+
+    def pool_backward(
+        self, x: Tensor, norm: Norm, grid: Grid, window: Window, dy: Tensor, argmax: Tensor | None,
+        sink: Sink,
+    ) -> None:
+        """The backward pass of `pool`. It never accumulates."""
+
+    def settle(self, gradient: Gradient, out: Tensor) -> None:
+        """`out = partial - offset - (values - mean) * slope`; `out` may be `partial`."""
+
+
+def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The precision of moments and sums over values of `dtype`."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def three_axes(values: Sequence[int], fill: int = 1) -> tuple[int, ...]:
+    """Per-axis values as (depth, height, width)."""
+    return (fill,) * (3 - len(values)) + tuple(values)
+
+
+def as_features(matrix: Tensor, grid: Grid) -> Tensor:
+    """A channels-last `[N, C, ...]` view of a matrix."""
+    return matrix.view(grid.batch, *grid.sizes, matrix.shape[1]).movedim(-1, 1)
+
+
+def as_matrix(features: Tensor) -> Tensor:
+    """Features as a contiguous matrix: a view if they are channels-last."""
+    return features.movedim(1, -1).contiguous().flatten(0, -2)
+
+
+def is_channels_last(features: Tensor) -> bool:
+    return features.movedim(1, -1).is_contiguous()

@@ -1,0 +1,187 @@
+"""The kernels in plain PyTorch: the specification, and the backend for every other device."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .protocol import (
+    Gradient,
+    Grid,
+    Moments,
+    Norm,
+    Sink,
+    Window,
+    as_features,
+    as_matrix,
+    statistics_dtype,
+)
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(statistics_dtype(x.dtype))
+
+
+def _rstd(norm: Norm) -> Tensor:
+    return (_wide(norm.var) + norm.eps).rsqrt()
+
+
+def _activate(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return x
+    return (x - _wide(norm.mean)).mul_(norm.gamma * _rstd(norm)).add_(norm.beta).relu_()
+
+
+def _settled(gradient: Gradient) -> Tensor:
+    partial, values, correction = gradient
+    if correction is None or values is None:
+        return partial
+    return (partial - correction.offset).sub_((values - correction.mean).mul_(correction.slope))
+
+
+def _drain(g: Tensor, x: Tensor, activated: Tensor, norm: Norm | None, sink: Sink) -> None:
+    if norm is not None:
+        assert sink.dbeta is not None and sink.dgamma is not None
+        rstd = _rstd(norm)
+        scale = norm.gamma * rstd
+        g = _wide(g).masked_fill(activated <= 0, 0)
+        sink.dbeta.copy_(g.sum(0))
+        sink.dgamma.copy_((x - _wide(norm.mean)).mul_(g).sum(0) * rstd)
+        if sink.correction is not None:
+            rows = max(len(x), 1)
+            sink.correction.offset.add_(scale * sink.dbeta / rows)
+            sink.correction.slope.add_(scale * rstd * sink.dgamma / rows)
+        g.mul_(scale)
+    if sink.accumulate:
+        sink.partial.add_(g)
+    else:
+        sink.partial.copy_(g)
+
+
+def _conv_geometry(weight: Tensor) -> tuple[list[int], list[int], list[int], bool, list[int], int]:
+    """Stride, padding, dilation, transposed, output padding and groups."""
+    axes = weight.dim() - 2
+    return [1] * axes, [side // 2 for side in weight.shape[2:]], [1] * axes, False, [0] * axes, 1
+
+
+def _padding(window: Window) -> list[int]:
+    return [side for padding in reversed(window.padding) for side in (padding, padding)]
+
+
+def _taps(padded: Tensor, window: Window, pooled: Grid) -> Iterator[Tensor]:
+    """For each place in the window, the view of `padded` that the outputs find there."""
+    for place in itertools.product(*map(range, window.size)):
+        axes = zip(place, window.stride, pooled.sizes, strict=True)
+        yield padded[..., *[slice(at, at + (n - 1) * step + 1, step) for at, step, n in axes]]
+
+
+def _tiles(features: Tensor, window: Window, pooled: Grid) -> Tensor:
+    """A view `[N, C, n0, k0, n1, k1, ...]` of the pixels that averaging windows cover."""
+    for axis, (count, side) in enumerate(zip(pooled.sizes, window.size, strict=True)):
+        dim = 2 + 2 * axis
+        features = features.narrow(dim, 0, count * side).unflatten(dim, (count, side))
+    return features
+
+
+class ReferenceKernels:
+    """See `Kernels`."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+
+    def empty(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(rows, columns, dtype=dtype, device=self.device)
+
+    def prepare(self, weights: Sequence[Tensor]) -> Sequence[Tensor]:
+        return weights
+
+    def append(self, features: Tensor, out: Tensor, moments: Moments | None) -> None:
+        as_features(out, Grid(len(features), features.shape[2:])).copy_(features)
+        if moments is not None:
+            self.moments(out, moments)
+
+    def export(self, x: Tensor, features: Tensor) -> None:
+        features.copy_(as_features(x, Grid(len(features), features.shape[2:])))
+
+    def moments(self, x: Tensor, out: Moments) -> None:
+        # Shifting by the first row makes a constant channel's mean exact.
+        first = _wide(x[:1]).sum(0)
+        shifted = x - first
+        mean = shifted.mean(0)
+        out.var.copy_(shifted.sub_(mean).square_().mean(0))
+        out.mean.copy_(first + mean)
+
+    def conv(
+        self, x: Tensor, norm: Norm | None, weight: Tensor, grid: Grid, out: Tensor,
+        moments: Moments | None,
+    ) -> None:
+        activated = as_features(_activate(x, norm).to(self.dtype), grid)
+        with torch.autocast(self.device.type, enabled=False):
+            y = torch.convolution(activated, weight.to(self.dtype), None, *_conv_geometry(weight))
+        as_features(out, grid).copy_(y)
+        if moments is not None:
+            self.moments(out, moments)
+
+    def conv_backward(
+        self, x: Tensor, norm: Norm | None, weight: Tensor, grid: Grid, dy: Gradient, sink: Sink,
+        dweight: Tensor | None,
+    ) -> None:
+        activated = _activate(x, norm)
+        g, dw, _ = torch.ops.aten.convolution_backward(
+            as_features(_settled(dy).to(self.dtype), grid),
+            as_features(activated.to(self.dtype), grid),
+            weight.to(self.dtype),
+            None,
+            *_conv_geometry(weight),
+            [True, dweight is not None, False],
+        )
+        if dweight is not None:
+            dweight.copy_(dw)
+        _drain(as_matrix(g), x, activated, norm, sink)
+
+    def pool(
+        self, x: Tensor, norm: Norm, grid: Grid, window: Window, out: Tensor, argmax: Tensor | None
+    ) -> None:
+        activated = as_features(_activate(x, norm), grid)
+        pooled = window.pooled(grid)
+        if not window.maximum:
+            tiles = _tiles(activated, window, pooled)
+            as_features(out, pooled).copy_(tiles.mean(list(range(3, tiles.dim(), 2))))
+            return
+        taps = list(_taps(pad(activated, _padding(window), value=-math.inf), window, pooled))
+        best = taps[0]
+        best_place = torch.zeros_like(best, dtype=torch.uint8)
+        for place, tap in enumerate(taps):
+            better = (tap > best) | tap.isnan()
+            best = torch.where(better, tap, best)
+            best_place.masked_fill_(better, place)
+        as_features(out, pooled).copy_(best)
+        if argmax is not None:
+            as_features(argmax, pooled).copy_(best_place)
+
+    def pool_backward(
+        self, x: Tensor, norm: Norm, grid: Grid, window: Window, dy: Tensor, argmax: Tensor | None,
+        sink: Sink,
+    ) -> None:
+        activated = _activate(x, norm)
+        pooled = window.pooled(grid)
+        upstream = as_features(_wide(dy), pooled)
+        g = as_features(torch.zeros_like(activated), grid)
+        if argmax is None:
+            tiles = _tiles(g, window, pooled)
+            for dim in range(3, tiles.dim(), 2):
+                upstream = upstream.unsqueeze(dim)
+            tiles.copy_(upstream / math.prod(window.size))
+        else:
+            g = pad(g, _padding(window))
+            for place, tap in enumerate(_taps(g, window, pooled)):
+                tap.add_(upstream.where(as_features(argmax, pooled) == place, 0))
+            g = pad(g, [-side for side in _padding(window)])
+        _drain(as_matrix(g), x, activated, norm, sink)
+
+    def settle(self, gradient: Gradient, out: Tensor) -> None:
+        out.copy_(_settled(gradient))

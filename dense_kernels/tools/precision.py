@@ -1,0 +1,33 @@
+"""The precisions and layouts in which a model is measured."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Precision(NamedTuple):
+    name: str
+    parameters: torch.dtype
+    compute: torch.dtype
+
+    def autocast(self, device: torch.device | str) -> torch.autocast:
+        mixed = self.compute != self.parameters
+        return torch.autocast(torch.device(device).type, self.compute if mixed else None, mixed)
+
+
+FLOAT64 = Precision("fp64", torch.float64, torch.float64)
+PRECISIONS = {
+    precision.name: precision
+    for precision in (
+        Precision("fp32", torch.float32, torch.float32),
+        Precision("bf16", torch.float32, torch.bfloat16),
+        Precision("fp16", torch.float32, torch.float16),
+        Precision("pure-bf16", torch.bfloat16, torch.bfloat16),
+        Precision("pure-fp16", torch.float16, torch.float16),
+    )
+}
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)

@@ -1,0 +1,126 @@
+"""Errors for input that a module cannot take, raised before anything is written."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from . import leaves
+from .errors import InputError
+from .kernels.protocol import Grid, Window
+from .structure import Dense, Dropout, Step
+
+_AXIS_NAMES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
+
+
+def check_rank(x: Tensor, axes: int) -> None:
+    if x.dim() != axes + 2:
+        layout = ", ".join(("batch", "channels", *_AXIS_NAMES[axes]))
+        raise InputError(
+            f"expected {axes + 2}D input ({layout}), got {x.dim()}D input of shape {tuple(x.shape)}"
+        )
+
+
+def check_channels(x: Tensor, expected: int, found: int) -> None:
+    if expected != found:
+        raise InputError(
+            f"expected {expected} input channels, got {found} (input shape {tuple(x.shape)})"
+        )
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which a convolution of `x` runs."""
+    device = x.device.type
+    if x.dtype != torch.float64 and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return x.dtype
+
+
+def check_weight(x: Tensor, weight: Tensor) -> None:
+    if weight.device != x.device:
+        raise InputError(
+            f"expected input on the module's device, {weight.device}, got input on {x.device}; "
+            "move one of them with .to()"
+        )
+    if not x.is_floating_point() or compute_dtype(weight) != compute_dtype(x):
+        raise InputError(
+            f"expected input of the module's dtype, {weight.dtype}, got {x.dtype}; "
+            "convert one of them with .to()"
+        )
+
+
+def single_value_error(x: Tensor, sizes: Sequence[int]) -> InputError:
+    return InputError(
+        f"Expected more than 1 value per channel when training, got a batch of 1 and an image of "
+        f"{'x'.join(map(str, sizes))} at a BatchNorm (input shape {tuple(x.shape)}); "
+        "use a larger batch or image, or call .eval()"
+    )
+
+
+def check_size(x: Tensor, windows: Sequence[Window]) -> None:
+    """Raises unless `x` is large enough to pass through all of `windows` in turn."""
+    for axis, name in enumerate(_AXIS_NAMES[x.dim() - 2]):
+        least = 1
+        for _, size, stride, padding in reversed(windows):
+            least = max(1, (least - 1) * stride[axis] + size[axis] - 2 * padding[axis])
+        if x.shape[2 + axis] < least:
+            raise InputError(
+                f"expected a {name} of at least {least}, got {x.shape[2 + axis]} "
+                f"(input shape {tuple(x.shape)}): the image is too small for this network"
+            )
+
+
+def _conv_window(conv: nn.Conv1d | nn.Conv2d | nn.Conv3d) -> Window | None:
+    if isinstance(conv.padding, str):
+        return None
+    reach = tuple(d * (k - 1) + 1 for k, d in zip(conv.weight.shape[2:], conv.dilation, strict=False))
+    axes = len(reach)
+    return Window(False, reach, leaves.per_axis(conv.stride, axes), leaves.per_axis(conv.padding, axes))
+
+
+def _needs_two_values(step: nn.Module) -> bool:
+    kinds = ((module, leaves.norm_kind(module)) for module in step.modules())
+    return any(
+        kind and not kind.synchronised and leaves.uses_batch_statistics(module, kind)
+        for module, kind in kinds
+    )
+
+
+def check_steps(steps: Sequence[Step], x: Tensor) -> None:
+    """Follows `x` through unobserved steps, for as long as their effect on its shape is known.
+
+    Later stages check again, but by then earlier ones have updated their running statistics.
+    """
+    first = steps[0] if steps else None
+    if type(first) in leaves.CONVS and len(steps) > 1:
+        assert isinstance(first, leaves.CONVS)
+        check_rank(x, first.weight.dim() - 2)
+        check_channels(x, first.weight.shape[1] * first.groups, x.shape[1])
+        check_weight(x, first.weight)
+    if not 3 <= x.dim() <= 5:
+        return
+    grid = Grid(x.shape[0], tuple(x.shape[2:]))
+    windows: list[Window] = []
+    single: tuple[int, ...] | None = None
+    for step in steps:
+        if isinstance(step, Dropout) or type(step) in (nn.ReLU, nn.Identity, *leaves.DROPOUTS):
+            continue
+        if isinstance(step, Dense) or leaves.norm_kind(step):
+            if grid.batch * math.prod(grid.sizes) == 1 and _needs_two_values(step):
+                single = grid.sizes
+            continue
+        if type(step) in leaves.GLOBAL_POOLS:
+            break
+        if type(step) is leaves.CONVS[len(grid.sizes) - 1]:
+            assert isinstance(step, leaves.CONVS)
+            window = _conv_window(step)
+        else:
+            window = leaves.window_of(step, grid.sizes)
+        if window is None:
+            break
+        windows.append(window)
+        grid = window.pooled(grid)
+    check_size(x, windows)
+    if single is not None:
+        raise single_value_error(x, single)
