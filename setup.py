@@ -24,7 +24,7 @@ AVX512 = f"{AVX2} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mprefer-vector-wid
 X86_LEVELS = {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": f"{AVX512} -mavx512bf16"}
 CXX_FLAGS = (
     "-std=c++20 -O3 -fPIC -fvisibility=hidden -fno-exceptions -fno-rtti -fno-strict-aliasing "
-    "-fno-math-errno -ffp-contract=off -Wall -Wextra -Wno-psabi -Wno-maybe-uninitialized"
+    "-fno-math-errno -ffp-contract=off -Wall -Wextra -Wno-psabi -Wno-uninitialized -Wno-maybe-uninitialized"
 )
 # Machine code for common cards, and PTX that the driver compiles for any other.
 NVCC_FLAGS = (

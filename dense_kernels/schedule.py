@@ -56,9 +56,10 @@ def reads_in_place(stage: Stage, signature: Signature) -> bool:
 
 
 def _row_stride(width: int, dtype: torch.dtype) -> int:
-    # Whole 16-byte loads; and rows a multiple of 1 KiB apart would share a few cache sets.
-    stride = -(-width // 8) * 8
-    return stride + 64 // dtype.itemsize if stride * dtype.itemsize % 1024 == 0 else stride
+    # Rows start on cache lines, but not a multiple of 1 KiB apart: those share a few cache sets.
+    line = 64 // dtype.itemsize
+    stride = -(-width // 8) * 8 if width < 4 * line else -(-width // line) * line
+    return stride + line if stride % (16 * line) == 0 else stride
 
 
 def _regular(weight: Tensor) -> Tensor:

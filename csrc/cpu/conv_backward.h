@@ -14,6 +14,8 @@ namespace {
 template <class Scheme>
 class ConvBackward {
   using Operands = typename Scheme::Operands;
+  using Element = typename Operands::Element;
+  using Packed = typename Format<Element>::Packed;
   static constexpr bool kDirect = Scheme::kPositions == 1;
   static constexpr Index kPositions = Scheme::kPositions, kChunk = Scheme::kChunk, kPack = Operands::kPack;
   static constexpr Index kPitch = kChunk * kPanel + 16;
@@ -22,17 +24,16 @@ class ConvBackward {
     Ring ring;
     const float** table;
     Index *places, *pixels;
-    float *spread, *by_term, *by_item;  // D; in pairs along its rows; in pairs along its columns
+    float *by_term, *by_item;  // D, with its words running along rows, and along columns
     float *panel, *tile, *dweight;
 
     Scratch(Arena& arena, const ConvBackward& conv)
-        : ring(arena, conv.scheme_.ring_rows(), conv.outputs_),
+        : ring(arena, conv.scheme_.ring_rows(), round_up(conv.outputs_, kLanes) / kPack),
           table(arena.take<const float*>(conv.scheme_.segments * kChunk * Scheme::kPatch)),
           places(arena.take<Index>(kChunk * Scheme::kPixels)),
           pixels(arena.take<Index>(kChunk * Scheme::kPixels + 1)),
-          spread(arena.take<float>(kPositions * conv.spread_pitch())),
-          by_term(kPack == 1 ? spread : arena.take<float>(kChunk * conv.term_stride_)),
-          by_item(kPack == 1 ? spread : arena.take<float>(kChunk / kPack * conv.stride_)),
+          by_term(arena.take<float>(kPositions * conv.pitch())),
+          by_item(kPack == 1 ? by_term : arena.take<float>(kChunk / kPack * conv.item_stride_)),
           panel(arena.take<float>(kPositions * kPitch)),
           tile(arena.take<float>((kChunk * Scheme::kPixels + 1) * kPanel)),
           dweight(arena.take<float>(conv.call_.dweight ? ceil_div(conv.split_.panels, conv.split_.panel_groups) * conv.panel_floats() : 0)) {}
@@ -52,15 +53,15 @@ class ConvBackward {
       : call_(call), scheme_(call.grid, call.weight), inputs_(call.x.columns),
         outputs_(call.dy.partial.columns), terms_(scheme_.segments * outputs_), words_(ceil_div(terms_, kPack)),
         // A segment's last vector may spill into the next, or into this padding.
-        stride_(scratch_stride(terms_ - outputs_ + round_up(outputs_, kLanes))),
-        term_stride_(kPack == 1 ? stride_ : scratch_stride(ceil_div(stride_, kPack))),
+        term_stride_(scratch_stride(ceil_div(terms_ - outputs_ + round_up(outputs_, kLanes), kPack))),
+        item_stride_(kPack == 1 ? term_stride_ : scratch_stride(terms_)),
         split_(call.host.threads, scheme_.items, ceil_div(inputs_, kPanel), 0.15, 48),
         activation_(arena, call.norm, inputs_),
         packed_(arena.take<float>(kPositions * words_ * round_up(inputs_, kLanes))),
         drains_(arena.take_each<Drain>(split_.tasks(), inputs_)),
         scratch_(arena.take_each<Scratch>(split_.tasks(), *this)) {}
 
-  Index spread_pitch() const { return kChunk * stride_ + 16; }
+  Index pitch() const { return kChunk * term_stride_ + 16; }
   Index panel_floats() const { return kPositions * terms_ * kPanel; }
 
   // [position][word][column]
@@ -141,70 +142,62 @@ class ConvBackward {
   }
 
   // Builds D for the chunk.
-  void spread(Scratch& scratch, Range chunk) const {
-    const Index count = chunk.size(), stride = stride_, outputs = outputs_, segments = scheme_.segments;
+  DK_NOINLINE void spread(Scratch& scratch, Range chunk) const {
+    const Index count = chunk.size(), stride = term_stride_ * kPack, outputs = outputs_, segments = scheme_.segments;
     const bool pointwise = scheme_.taps == 1;
-    typed(call_.dy.partial.data, call_.dy.partial.dtype, [&, dy = call_.dy](auto* partial) {
-      const auto fill = [&](Index pixel, float* row) DK_LAMBDA {
-        settle_row(partial, dy, pixel, [&](Index c, auto, Vec v) DK_LAMBDA { store(row + c, v); });
-      };
-      if (!pointwise) return scratch.ring.cover(scheme_.read(chunk), fill);
-      for (Index i = 0; i < count; ++i) fill(scratch.places[i] = chunk.first + i, scratch.spread + i * stride);
+    Element* const rows = reinterpret_cast<Element*>(scratch.by_term);
+    typed(call_.dy.partial.data, call_.dy.partial.dtype, [&](auto* partial) {
+      if (pointwise) return settle_rows<true>(partial, call_.dy, chunk, rows, stride);
+      scratch.ring.cover(scheme_.read(chunk), [&](Range pixels, float* row) {
+        settle_rows<true>(partial, call_.dy, pixels, reinterpret_cast<Element*>(row), scratch.ring.stride() * kPack);
+      });
     });
-    if (!pointwise) scheme_.locate(chunk, scratch.ring, scratch.table, scratch.places);
-    for (Index i = 0; !pointwise && i < count; ++i) {
-      for (Index segment = 0; segment < segments; ++segment) {
-        const float* const* rows = scratch.table + (segment * kChunk + i) * Scheme::kPatch;
-        float* to = scratch.spread + i * stride + segment * outputs;
-        if constexpr (kDirect) {
-          const float* from = *rows;
-          for (Index c = 0; c < outputs; c += kLanes) store(to + c, load(from + c));
-        } else {
-          Scheme::transform_rows(rows, 0, outputs, to, spread_pitch());
+    scheme_.locate(chunk, scratch.ring, pointwise ? nullptr : scratch.table, scratch.places);
+    for (Index segment = 0; !pointwise && segment < segments; ++segment) {
+      const float* const* table = scratch.table + segment * kChunk * Scheme::kPatch;
+      Element* to = rows + segment * outputs;
+      if constexpr (kDirect) {
+        for (Index c = 0; c < outputs; c += kLanes) {
+          for (Index i = 0; i < count; ++i) {
+            write_lanes(to + i * stride + c, read_lanes<Packed>(reinterpret_cast<const Element*>(table[i]) + c, Full{}), Full{});
+          }
         }
+      } else {
+        for (Index i = 0; i < count; ++i) Scheme::transform_rows(table + i * Scheme::kPatch, 0, outputs, to + i * stride, pitch());
       }
     }
     if constexpr (kPack == 2) {
-      for (Index i = 0; i < count; i += 2) {
-        const float* from = scratch.spread + i * stride;
-        auto* first = reinterpret_cast<Bfloat16*>(scratch.by_term + i * term_stride_);
-        auto* second = first + 2 * term_stride_;
-        float* both = scratch.by_item + i / 2 * stride;
-        for_vectors(0, terms_, [&](Index c, auto n) DK_LAMBDA {
-          const Vec pair[] = {load(from + c, n), i + 1 < count ? load(from + stride + c, n) : Vec{}};
-          store(first + c, pair[0]);
-          store(second + c, pair[1]);
-          store(both + c, Operands::word(pair));
-        });
+      if (count % 2) std::memset(rows + count * stride, 0, stride * sizeof(Element));
+      for (Index i = 0, terms = terms_; i < count; i += 2) {
+        const Element* from = rows + i * stride;
+        float* to = scratch.by_item + i / 2 * item_stride_;
+        for (Index c = 0; c < terms; c += kLanes) {
+          store(to + c, Operands::word(read_lanes<Packed>(from + c, Full{}), read_lanes<Packed>(from + stride + c, Full{})));
+        }
       }
     }
   }
 
   // The chunk's activations in one panel, as the right operand of the weights' gradient.
-  void activate(const Scratch& scratch, Index count, const Panel& panel) const {
-    typed(call_.x.data, call_.x.dtype, [&, activation = activation_, stride = call_.x.stride](auto* x) {
-      const Index* places = scratch.places;
-      const Index width = panel.width;
-      for_vectors(panel.first, panel.last, [&](Index c, auto n) DK_LAMBDA {
-        const Affine affine = activation.at(c);
-        const auto at = [&](Index pixel) DK_LAMBDA {
-          return pixel < 0 ? Vec{} : activation.apply(affine, load(x + pixel * stride + c, n));
-        };
-        float* to = scratch.panel + (c - panel.first);
-        for (Index i = 0; i < count; i += kPack, to += width) {
-          if constexpr (kDirect) {
-            const Vec terms[] = {at(places[i]), at(kPack == 2 && i + 1 < count ? places[i + 1] : -1)};
-            store(to, Operands::word(terms));
-          } else {
-            const Vec pixels[] = {at(places[4 * i]), at(places[4 * i + 1]), at(places[4 * i + 2]), at(places[4 * i + 3])};
-            Vec expanded[kPositions];
-            Scheme::expand_output(pixels, expanded);
-#pragma GCC unroll 16
-            for (Index p = 0; p < kPositions; ++p) store(to + p * kPitch, expanded[p]);
-          }
+  template <class Columns, class T>
+  static DK_NOINLINE void activate(const Columns group, const T* x, Index stride, const Activation activation,
+                                   const Index* places, Index count, float* to) {
+    constexpr int kRows = kPack * Scheme::kPixels;
+    Affine affine[group.kSize];
+    group.each([&](int v, Index c, auto) DK_LAMBDA { affine[v] = activation.at(c); });
+    for (Index i = 0; i < count * Scheme::kPixels; i += kRows, to += group.kSize * kLanes) {
+      Index pixels[kRows];
+      DK_UNROLL for (int r = 0; r < kRows; ++r) pixels[r] = kPack == 1 || i + r < count ? places[i + r] : -1;
+      group.each([&](int v, Index c, auto n) DK_LAMBDA {
+        Vec rows[kRows], words[kPositions];
+        DK_UNROLL for (int r = 0; r < kRows; ++r) {
+          rows[r] = r > 0 && pixels[r] < 0 ? Vec{} : activation.apply(affine[v], load(x + pixels[r] * stride + c, n));
         }
+        if constexpr (kDirect) words[0] = Operands::word(rows);
+        else Scheme::expand_output(rows, words);
+        DK_UNROLL for (Index p = 0; p < kPositions; ++p) store(to + p * kPitch + v * kLanes, words[p]);
       });
-    });
+    }
   }
 
   void convolve(Index task) {
@@ -229,16 +222,22 @@ class ConvBackward {
           prefetcher.add(call_.x, scheme_.written(next), {first.first, first.last});
         }
 
-        if (call_.dweight) activate(scratch, count, panel);
+        if (call_.dweight) {
+          typed(call_.x.data, call_.x.dtype, [&](auto* x) {
+            for_groups(panel.first, panel.last, [&](auto group) {
+              activate(group, x, call_.x.stride, activation_, scratch.places, count, scratch.panel);
+            });
+          });
+        }
         for (Index p = 0; p < kPositions; ++p) {
           float* operand = scratch.panel + p * kPitch;
           if (call_.dweight) {
             float* dweight = scratch.dweight + (index - panels.first) * panel_floats() + p * terms_ * panel.width;
-            multiply<Operands>(terms_, panel.width, ceil_div(count, kPack), Transposed{scratch.by_item + p * spread_pitch(), stride_},
+            multiply<Operands>(terms_, panel.width, ceil_div(count, kPack), Transposed{scratch.by_item + p * pitch(), item_stride_},
                                operand, {dweight, panel.width, chunk.first > items.first}, prefetcher);
           }
           // The activations are spent, so their gradient takes their place.
-          multiply<Operands>(count, panel.width, words_, Strided{scratch.by_term + p * spread_pitch(), term_stride_},
+          multiply<Operands>(count, panel.width, words_, Strided{scratch.by_term + p * pitch(), term_stride_},
                              packed(panel) + p * words_ * panel.width, {operand, panel.width, false}, prefetcher);
         }
         Tile tile{scratch.panel, panel.width, scratch.places, count, panel.first};
@@ -254,7 +253,7 @@ class ConvBackward {
 
   const ConvBackwardCall& call_;
   const Scheme scheme_;
-  const Index inputs_, outputs_, terms_, words_, stride_, term_stride_;
+  const Index inputs_, outputs_, terms_, words_, term_stride_, item_stride_;
   const Split split_;
   Activation activation_;
   float* packed_;

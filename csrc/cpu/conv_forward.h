@@ -116,19 +116,16 @@ class ConvForward {
           g[t] = Operands::word(terms);
         }
         Scheme::transform_weight(g, u);
-#pragma GCC unroll 16
-        for (Index p = 0; p < kPositions; ++p) store(to + ((p * segments + segment) * words + word) * width, u[p]);
+        DK_UNROLL for (Index p = 0; p < kPositions; ++p) store(to + ((p * segments + segment) * words + word) * width, u[p]);
       }
     }
   }
 
   void activate(Ring& ring, Range rows) const {
-    typed(call_.x.data, call_.x.dtype, [&, activation = activation_, inputs = inputs_, stride = call_.x.stride](auto* x) {
-      ring.cover(rows, [&](Index pixel, float* row) DK_LAMBDA {
-        auto* to = reinterpret_cast<typename Operands::Element*>(row);
-        for_vectors(0, inputs, [&](Index c, auto n) DK_LAMBDA {
-          store(to + c, activation.apply(activation.at(c), load(x + pixel * stride + c, n)));
-        });
+    typed(call_.x.data, call_.x.dtype, [&](auto* x) {
+      ring.cover(rows, [&](Range pixels, float* row) {
+        activation_.apply_rows(x + pixels.first * call_.x.stride, call_.x.stride, pixels.size(),
+                               reinterpret_cast<typename Operands::Element*>(row), ring.stride() * kPack);
       });
     });
   }
@@ -149,8 +146,14 @@ class ConvForward {
       if constexpr (kDirect) {
         for (Index index = panels.first; index < panels.last; ++index) {
           const Panel panel(index, outputs_);
-          multiply<Operands>(chunk.size(), panel.width, words_, Gathered{scratch.table, kChunk, segments}, packed(panel),
-                             {scratch.products + (panel.first - columns.first), width, false}, prefetcher);
+          const Gathered rows{scratch.table, kChunk, segments};
+          float* products = scratch.products + (panel.first - columns.first);
+          // One long sum over all taps would round more than stock's does in float32.
+          const bool by_tap = kPack == 1 && segments * words_ > 160;
+          for (Index tap = 0; tap < (by_tap ? segments : 1); ++tap) {
+            multiply<Operands>(chunk.size(), panel.width, words_, by_tap ? rows.segment(tap) : rows,
+                               packed(panel) + tap * words_ * panel.width, {products, width, tap > 0}, prefetcher);
+          }
         }
       } else {
         for (Index segment = 0; segment < segments; ++segment) {

@@ -62,6 +62,7 @@ struct Gathered {
   Index pitch, segments, offset = 0;
 
   Gathered at(Index row, Index word) const { return {table + row, pitch, segments, word}; }
+  Gathered segment(Index index) const { return {table + index * pitch, pitch, 1}; }
   DK_INLINE const float* row(Index segment, int i) const { return table[segment * pitch + i] + offset; }
   static constexpr Index step() { return 1; }
 };
@@ -93,48 +94,39 @@ struct Product {
 };
 
 template <class Operands, int Rows, int Vectors, class Left>
-__attribute__((noinline)) void multiply_tile(const Left& left, const float* right, Index words,
+DK_NOINLINE void multiply_tile(const Left& left, const float* right, Index words,
                                              const Product& out) {
   Vec sums[Rows][Vectors];
-#pragma GCC unroll 12
-  for (int i = 0; i < Rows; ++i) {
-#pragma GCC unroll 4
-    for (int j = 0; j < Vectors; ++j) sums[i][j] = Vec{};
+  DK_UNROLL for (int i = 0; i < Rows; ++i) {
+    DK_UNROLL for (int j = 0; j < Vectors; ++j) sums[i][j] = Vec{};
   }
   const Index step = left.step();
   Index segment = 0;
   do {
+    // Counting up to zero leaves just enough registers for twelve rows.
     const float* rows[Rows];
-#pragma GCC unroll 12
-    for (int i = 0; i < Rows; ++i) rows[i] = left.row(segment, i);
-    Index k = 0;
+    DK_UNROLL for (int i = 0; i < Rows; ++i) rows[i] = left.row(segment, i) + words * step;
+    Index k = -words;
     do {
       Vec b[Vectors];
-#pragma GCC unroll 4
-      for (int j = 0; j < Vectors; ++j) b[j] = load(right + j * kLanes);
-#pragma GCC unroll 12
-      for (int i = 0; i < Rows; ++i) {
+      DK_UNROLL for (int j = 0; j < Vectors; ++j) b[j] = load(right + j * kLanes);
+      DK_UNROLL for (int i = 0; i < Rows; ++i) {
         const Vec a = splat(rows[i][k * step]);
-#pragma GCC unroll 4
-        for (int j = 0; j < Vectors; ++j) sums[i][j] = Operands::accumulate(sums[i][j], a, b[j]);
+        DK_UNROLL for (int j = 0; j < Vectors; ++j) sums[i][j] = Operands::accumulate(sums[i][j], a, b[j]);
       }
       right += Vectors * kLanes;
-    } while (++k < words);
+    } while (++k != 0);
   } while (++segment < left.segments);
 
   float* to = out.data;
   const Index stride = out.stride;
   if (out.add) {
-#pragma GCC unroll 12
-    for (int i = 0; i < Rows; ++i) {
-#pragma GCC unroll 4
-      for (int j = 0; j < Vectors; ++j) sums[i][j] += load(to + i * stride + j * kLanes);
+    DK_UNROLL for (int i = 0; i < Rows; ++i) {
+      DK_UNROLL for (int j = 0; j < Vectors; ++j) sums[i][j] += load(to + i * stride + j * kLanes);
     }
   }
-#pragma GCC unroll 12
-  for (int i = 0; i < Rows; ++i) {
-#pragma GCC unroll 4
-    for (int j = 0; j < Vectors; ++j) store(to + i * stride + j * kLanes, sums[i][j]);
+  DK_UNROLL for (int i = 0; i < Rows; ++i) {
+    DK_UNROLL for (int j = 0; j < Vectors; ++j) store(to + i * stride + j * kLanes, sums[i][j]);
   }
 }
 

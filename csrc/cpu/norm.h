@@ -50,6 +50,21 @@ class Activation {
 
   DK_INLINE Vec apply(const Affine& affine, Vec x) const { return present() ? relu(affine(x)) : x; }
 
+  // Activates `rows` rows of x into scratch, whose rows are padded to whole vectors.
+  template <class T, class Element>
+  DK_NOINLINE void apply_rows(const T* x, Index x_stride, Index rows, Element* out, Index out_stride) const {
+    const Activation self = *this;
+    for_groups(0, channels_, [=](auto group) DK_LAMBDA {
+      Affine affine[group.kSize];
+      group.each([&](int v, Index c, auto) DK_LAMBDA { affine[v] = self.at(c); });
+      for (Index row = 0; row < rows; ++row) {
+        group.each([&](int v, Index c, auto n) DK_LAMBDA {
+          store(out + row * out_stride + c, self.apply(affine[v], load(x + row * x_stride + c, n)));
+        });
+      }
+    });
+  }
+
  private:
   Norm norm_;
   Index channels_, padded_;
@@ -62,6 +77,8 @@ struct Tile {
   Index stride;
   const Index* pixels;
   Index rows, first;
+
+  DK_INLINE Vec at(Index row, Index column) const { return load(data + row * stride + (column - first)); }
 };
 
 // The moments of the rows that one task has written.
@@ -73,20 +90,10 @@ class Tally {
 
   // Stores the tile's columns into `out`, if that has data, and counts the values as stored.
   void write(const Tile& tile, Range columns, const Matrix& out, bool counted) {
-    typed(out.data, out.dtype, [&, tile, stride = out.stride]<class T>(T* to) {
-      for_vectors(columns.first, columns.last, [&](Index c, auto n) DK_LAMBDA {
-        const float* from = tile.data + (c - tile.first);
-        // Deviations from the first row: plain squares would drown a small spread in a large mean.
-        const Vec pivot = Format<T>::widen(Format<T>::narrow(load(from)));
-        Vec sum{}, squares{};
-        for (Index row = 0; row < tile.rows; ++row) {
-          const auto stored = Format<T>::narrow(load(from + row * tile.stride));
-          if (to) write_lanes(to + tile.pixels[row] * stride + c, stored, n);
-          const Vec deviation = Format<T>::widen(stored) - pivot;
-          sum += deviation;
-          squares = multiply_add(deviation, deviation, squares);
-        }
-        if (counted) merge(c, tile.rows, pivot, sum, squares);
+    typed(out.data, out.dtype, [&](auto* to) {
+      for_groups(columns.first, columns.last, [&](auto group) {
+        if (counted) write_group<true>(tile, group, to, out.stride);
+        else write_group<false>(tile, group, to, out.stride);
       });
     });
     count_ += tile.rows;
@@ -109,8 +116,25 @@ class Tally {
   }
 
  private:
-  void merge(Index c, Index rows, Vec pivot, Vec sum, Vec squares) {
-    typedef double Doubles __attribute__((vector_size(8 * kLanes), aligned(8)));
+  template <bool Counted, class Columns, class T>
+  DK_NOINLINE void write_group(const Tile tile, const Columns group, T* to, Index stride) {
+    // Deviations from the first row: plain squares would drown a small spread in a large mean.
+    Vec pivot[group.kSize], sum[group.kSize] = {}, squares[group.kSize] = {};
+    group.each([&](int v, Index c, auto) DK_LAMBDA { pivot[v] = Format<T>::widen(Format<T>::narrow(tile.at(0, c))); });
+    for (Index row = 0; row < tile.rows; ++row) {
+      const Index offset = tile.pixels[row] * stride;
+      group.each([&](int v, Index c, auto n) DK_LAMBDA {
+        const auto stored = Format<T>::narrow(tile.at(row, c));
+        if (to) write_lanes(to + offset + c, stored, n);
+        const Vec deviation = Format<T>::widen(stored) - pivot[v];
+        sum[v] += deviation;
+        squares[v] = multiply_add(deviation, deviation, squares[v]);
+      });
+    }
+    if (Counted) group.each([&](int v, Index c, auto) DK_LAMBDA { merge(c, tile.rows, pivot[v], sum[v], squares[v]); });
+  }
+
+  DK_NOINLINE void merge(Index c, Index rows, Vec pivot, Vec sum, Vec squares) {
     Doubles &mean = *reinterpret_cast<Doubles*>(mean_ + c), &total = *reinterpret_cast<Doubles*>(squares_ + c);
     if (count_ == 0) mean = total = Doubles{};
     const Doubles wide_sum = __builtin_convertvector(sum, Doubles), shift = wide_sum * (1.0 / rows);
@@ -134,30 +158,9 @@ class Drain {
 
   void write(const Tile& tile, Range columns, const Matrix& x, const Activation& activation,
              const Sink& sink) {
-    const Index x_stride = x.stride, stride = sink.partial.stride;
-    const bool accumulate = sink.accumulate, present = activation.present();
-    typed(x.data, x.dtype, [&, tile]<class T>(T* values) {
-      T* partial = static_cast<T*>(sink.partial.data);
-      for_vectors(columns.first, columns.last, [&](Index c, auto n) DK_LAMBDA {
-        const Affine affine = activation.at(c);
-        const float* from = tile.data + (c - tile.first);
-        Vec sum{}, moment{};
-        for (Index row = 0; row < tile.rows; ++row) {
-          const Index pixel = tile.pixels[row];
-          Vec g = load(from + row * tile.stride);
-          if (present) {
-            const Vec value = load(values + pixel * x_stride + c, n);
-            g = affine(value) <= 0 ? Vec{} : g;
-            sum += g;
-            moment = multiply_add(g, value - affine.mean, moment);
-            g *= affine.scale;
-          }
-          T* to = partial + pixel * stride + c;
-          store(to, accumulate ? load(to, n) + g : g, n);
-        }
-        typedef double Doubles __attribute__((vector_size(8 * kLanes), aligned(8)));
-        *reinterpret_cast<Doubles*>(sums_ + c) += __builtin_convertvector(sum, Doubles);
-        *reinterpret_cast<Doubles*>(sums_ + padded_ + c) += __builtin_convertvector(moment, Doubles);
+    typed(x.data, x.dtype, [&]<class T>(T* values) {
+      for_groups(columns.first, columns.last, [&](auto group) {
+        write_group(tile, group, values, x.stride, static_cast<T*>(sink.partial.data), sink.partial.stride, sink.accumulate, activation);
       });
     });
   }
@@ -183,24 +186,57 @@ class Drain {
   }
 
  private:
+  template <class Columns, class T>
+  DK_NOINLINE void write_group(const Tile tile, const Columns group, const T* x, Index x_stride, T* partial,
+                               Index stride, bool accumulate, const Activation activation) {
+    Affine affine[group.kSize];
+    Vec sum[group.kSize] = {}, moment[group.kSize] = {};
+    group.each([&](int v, Index c, auto) DK_LAMBDA { affine[v] = activation.at(c); });
+    for (Index row = 0; row < tile.rows; ++row) {
+      const T* values = x + tile.pixels[row] * x_stride;
+      T* to = partial + tile.pixels[row] * stride;
+      Vec g[group.kSize];
+      group.each([&](int v, Index c, auto) DK_LAMBDA { g[v] = tile.at(row, c); });
+      if (activation.present()) {
+        group.each([&](int v, Index c, auto n) DK_LAMBDA {
+          const Vec value = load(values + c, n);
+          g[v] = affine[v](value) <= 0 ? Vec{} : g[v];
+          sum[v] += g[v];
+          moment[v] = multiply_add(g[v], value - affine[v].mean, moment[v]);
+          g[v] *= affine[v].scale;
+        });
+      }
+      if (accumulate) group.each([&](int v, Index c, auto n) DK_LAMBDA { g[v] += load(to + c, n); });
+      group.each([&](int v, Index c, auto n) DK_LAMBDA { store(to + c, g[v], n); });
+    }
+    group.each([&](int v, Index c, auto) DK_LAMBDA { add(c, sum[v]), add(padded_ + c, moment[v]); });
+  }
+
+  DK_NOINLINE void add(Index at, Vec v) { *reinterpret_cast<Doubles*>(sums_ + at) += __builtin_convertvector(v, Doubles); }
+
   Index padded_;
   double* sums_;
 };
 
-// Calls use(column, count, vector) for one row of a settled gradient, whose storage type is T.
-template <class T, class Use>
-DK_INLINE void settle_row(const T* partial, const Gradient& gradient, Index pixel, Use use) {
+// Settles some rows of a gradient into `out`. Scratch is `Padded` to whole vectors.
+template <bool Padded, class T, class Element>
+DK_NOINLINE void settle_rows(const T* partial, const Gradient gradient, Range rows, Element* out, Index out_stride) {
   const Correction correction = gradient.correction;
-  const Index columns = gradient.partial.columns;
-  partial += pixel * gradient.partial.stride;
-  if (!correction.offset) {
-    return for_vectors(0, columns, [&](Index c, auto n) DK_LAMBDA { use(c, n, load(partial + c, n)); });
-  }
-  const T* values = static_cast<const T*>(gradient.values.data) + pixel * gradient.values.stride;
-  for_vectors(0, columns, [&](Index c, auto n) DK_LAMBDA {
-    const Vec centred = load(values + c, n) - load(correction.mean + c, n);
-    const Vec owed = multiply_add(centred, load(correction.slope + c, n), load(correction.offset + c, n));
-    use(c, n, load(partial + c, n) - owed);
+  const T* values = static_cast<const T*>(gradient.values.data);
+  for_groups(0, gradient.partial.columns, [=](auto group) DK_LAMBDA {
+    Affine owed[group.kSize] = {};
+    group.each([&](int v, Index c, auto n) DK_LAMBDA {
+      if (correction.offset) owed[v] = {load(correction.mean + c, n), load(correction.slope + c, n), load(correction.offset + c, n)};
+    });
+    for (Index row = rows.first; row < rows.last; ++row) {
+      Element* to = out + (row - rows.first) * out_stride;
+      group.each([&](int v, Index c, auto n) DK_LAMBDA {
+        Vec g = load(partial + row * gradient.partial.stride + c, n);
+        if (correction.offset) g -= owed[v](load(values + row * gradient.values.stride + c, n));
+        if (Padded) store(to + c, g);
+        else store(to + c, g, n);
+      });
+    }
   });
 }
 
@@ -210,9 +246,8 @@ inline Index settle(const SettleCall& call) {
     const Range rows = split.rows_of(task);
     typed(call.gradient.partial.data, call.gradient.partial.dtype, [&](auto* partial) {
       typed(call.out.data, call.out.dtype, [&](auto* out) {
-        for (Index row = rows.first; row < rows.last; ++row) {
-          auto* to = out + row * call.out.stride;
-          settle_row(partial, call.gradient, row, [&](Index c, auto n, Vec v) DK_LAMBDA { store(to + c, v, n); });
+        for (Index row = rows.first; row < rows.last; row += 16) {
+          settle_rows<false>(partial, call.gradient, {row, lesser(row + 16, rows.last)}, out + row * call.out.stride, call.out.stride);
         }
       });
     });

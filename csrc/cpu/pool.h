@@ -44,54 +44,75 @@ DK_INLINE void for_box(const Range* box, const Grid& grid, Index image, Body bod
   }
 }
 
-inline Index pool(const PoolCall& call) {
+// Pools one group of columns for some rows of the output.
+template <bool Maximum, class Columns, class T>
+DK_NOINLINE void pool_group(const PoolCall& call, const Activation& activation, const Columns group, const T* values, Range rows) {
   const Window window = call.window;
   const Grid grid = call.grid, pooled = pooled_grid(grid, window);
-  const Index channels = call.x.columns, stride = call.x.stride;
+  const Index stride = call.x.stride;
   const float volume = float(window.size[0] * window.size[1] * window.size[2]);
-  const Split split(call.host.threads, pixels_of(pooled), ceil_div(channels, kPanel), 1, 0);
-  Arena arena(call.host);
-  Activation prepared(arena, call.norm, channels);
-  if (!arena.fits()) return arena.used();
-  prepared.prepare();
+  Affine affine[group.kSize];
+  group.each([&](int v, Index c, auto) DK_LAMBDA { affine[v] = activation.at(c); });
+  Cursor cursor(pooled.size, rows.first);
+  for (Index row = rows.first; row < rows.last; ++row, cursor.step()) {
+    Index corner[3];
+    Range box[3];
+    DK_UNROLL for (int axis = 0; axis < 3; ++axis) {
+      corner[axis] = cursor.at[axis] * window.stride[axis] - window.padding[axis];
+      box[axis] = {greater(corner[axis], 0), lesser(corner[axis] + window.size[axis], grid.size[axis])};
+    }
+    Vec result[group.kSize] = {};
+    if constexpr (Maximum) {
+      // Non-negative floats order as their bits do, with NaN on top; and integers compare faster.
+      Ints best[group.kSize], argmax[group.kSize] = {};
+      group.each([&](int v, Index, auto) DK_LAMBDA { best[v] = Ints{} - 1; });
+      for_box(box, grid, cursor.image, [&](Index pixel, Index z, Index y, Index x) DK_LAMBDA {
+        const Ints place = Ints{} + int(((z - corner[0]) * window.size[1] + y - corner[1]) * window.size[2] + x - corner[2]);
+        group.each([&](int v, Index c, auto n) DK_LAMBDA {
+          const Ints value = (Ints)relu(affine[v](load(values + pixel * stride + c, n))) & 0x7fffffff;
+          argmax[v] = value > best[v] ? place : argmax[v];
+          best[v] = value > best[v] ? value : best[v];
+        });
+      });
+      group.each([&](int v, Index c, auto n) DK_LAMBDA {
+        result[v] = (Vec)best[v];
+        if (call.argmax) write_lanes(call.argmax + row * call.x.columns + c, __builtin_convertvector(argmax[v], Bytes), n);
+      });
+    } else {
+      Vec lost[group.kSize] = {};  // Kahan's: the head's window is a whole image
+      for_box(box, grid, cursor.image, [&](Index pixel, Index, Index, Index) DK_LAMBDA {
+        group.each([&](int v, Index c, auto n) DK_LAMBDA {
+          const Vec term = relu(affine[v](load(values + pixel * stride + c, n))) - lost[v], sum = result[v] + term;
+          if (volume > 8) lost[v] = sum < __builtin_inff() ? (sum - result[v]) - term : Vec{};
+          result[v] = sum;
+        });
+      });
+      group.each([&](int v, Index, auto) DK_LAMBDA { result[v] /= volume; });
+    }
+    typed(call.pooled.data, call.pooled.dtype, [&](auto* out) DK_LAMBDA {
+      group.each([&](int v, Index c, auto n) DK_LAMBDA { store(out + row * call.pooled.stride + c, result[v], n); });
+    });
+  }
+}
 
+inline Index pool(const PoolCall& call) {
+  const Index channels = call.x.columns;
+  const Split split(call.host.threads, pixels_of(pooled_grid(call.grid, call.window)), ceil_div(channels, kPanel), 1, 0);
+  Arena arena(call.host);
+  Activation activation(arena, call.norm, channels);
+  if (!arena.fits()) return arena.used();
+  activation.prepare();
+
+  // Few rows at a time, so that wide ones are still read in the order in which they lie.
+  const Index step = greater(4, 1024 / channels);
   parallel(split.tasks(), [&](Index task) {
-    const Activation activation = prepared;
     const Range rows = split.rows_of(task), panels = split.panels_of(task);
     typed(call.x.data, call.x.dtype, [&](auto* values) {
-      Cursor cursor(pooled.size, rows.first);
-      for (Index row = rows.first; row < rows.last; ++row, cursor.step()) {
-        Index corner[3];
-        Range box[3];
-        for (int axis = 0; axis < 3; ++axis) {
-          corner[axis] = cursor.at[axis] * window.stride[axis] - window.padding[axis];
-          box[axis] = {greater(corner[axis], 0), lesser(corner[axis] + window.size[axis], grid.size[axis])};
-        }
-        for_vectors(panels.first * kPanel, lesser(panels.last * kPanel, channels), [&](Index c, auto n) DK_LAMBDA {
-          const Affine affine = activation.at(c);
-          Vec result{};
-          if (window.maximum) {
-            Ints argmax{};
-            result = splat(-1);
-            for_box(box, grid, cursor.image, [&](Index pixel, Index z, Index y, Index x) DK_LAMBDA {
-              const Vec value = relu(affine(load(values + pixel * stride + c, n)));
-              const int place = int(((z - corner[0]) * window.size[1] + y - corner[1]) * window.size[2] + x - corner[2]);
-              argmax = value > result ? Ints{} + place : argmax;
-              result = value > result ? value : result;
-              argmax = value != value ? Ints{} + place : argmax;
-              result = value != value ? value : result;
-            });
-            if (call.argmax) write_lanes(call.argmax + row * channels + c, __builtin_convertvector(argmax, Bytes), n);
-          } else {
-            Vec lost{};  // Kahan's: the head's window is a whole image
-            for_box(box, grid, cursor.image, [&](Index pixel, Index, Index, Index) DK_LAMBDA {
-              const Vec term = relu(affine(load(values + pixel * stride + c, n))) - lost, sum = result + term;
-              if (volume > 8) lost = sum < __builtin_inff() ? (sum - result) - term : Vec{};
-              result = sum;
-            });
-            result /= volume;
-          }
-          typed(call.pooled.data, call.pooled.dtype, [&](auto* out) DK_LAMBDA { store(out + row * call.pooled.stride + c, result, n); });
+      for (Index first = rows.first; first < rows.last; first += step) {
+        const Range some{first, lesser(first + step, rows.last)};
+        for_groups(panels.first * kPanel, lesser(panels.last * kPanel, channels), [&](auto group) {
+          if (call.window.maximum) pool_group<true>(call, activation, group, values, some);
+          else pool_group<false>(call, activation, group, values, some);
         });
       }
     });

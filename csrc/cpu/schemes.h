@@ -16,13 +16,17 @@ class Ring {
       : capacity_(capacity), stride_(scratch_stride(words)),
         rows_(arena.take<float>((capacity + 1) * stride_)) {}
 
-  // Makes `wanted` available, calling fill(pixel, row) for new ones. Ranges only move forward.
+  // Makes `wanted` available, calling fill(pixels, first row) for new ones. Ranges only move forward.
   template <class Fill>
   DK_INLINE void cover(Range wanted, Fill fill) {
     if (next_ < 0) std::memset(rows_ + capacity_ * stride_, 0, stride_ * sizeof(float));
     if (next_ <= wanted.first) next_ = origin_ = wanted.first;
     while (wanted.first - origin_ >= capacity_) origin_ += capacity_;
-    for (; next_ < wanted.last; ++next_) fill(next_, row(next_));
+    while (next_ < wanted.last) {
+      const Index end = lesser(wanted.last, next_ + capacity_ - (next_ - origin_) % capacity_);
+      fill(Range{next_, end}, row(next_));
+      next_ = end;
+    }
   }
 
   DK_INLINE float* row(Index pixel) const {
@@ -70,6 +74,7 @@ struct Direct : Geometry {
   void locate(Range chunk, const Ring& ring, const float** table, Index* places) const {
     const Index count = chunk.size();
     for (Index i = 0; i < count; ++i) places[i] = chunk.first + i;
+    if (!table) return;
     unsigned char edges[kChunk] = {};  // two bits an axis: first, last
     Index x = chunk.first % width, y = chunk.first / width % height, z = chunk.first / width / height % depth;
     for (Index i = 0; taps > 1 && i < count; ++i) {
@@ -137,8 +142,7 @@ struct Winograd : Geometry {
       for (Index segment = 0; segment < segments; ++segment) {
         const Index dz = segment - segments / 2;
         const bool has_z = z + dz >= 0 && z + dz < depth;
-#pragma GCC unroll 16
-        for (Index p = 0; p < 16; ++p) {
+        DK_UNROLL for (Index p = 0; p < 16; ++p) {
           const Index pixel = first + (dz * height + p / 4 - 1) * width + p % 4 - 1;
           table[(segment * kChunk + i) * 16 + p] = has_z && has_y[p / 4] && has_x[p % 4] ? rows.row(pixel) : rows.zeros();
         }
@@ -153,10 +157,8 @@ struct Winograd : Geometry {
   template <int In, int Out, class Map>
   static DK_INLINE void both_axes(const Vec* in, Vec* out, Map map) {
     Vec half[In * Out];
-#pragma GCC unroll 4
-    for (int row = 0; row < In; ++row) map(in + row * In, half + row * Out, 1);
-#pragma GCC unroll 4
-    for (int column = 0; column < Out; ++column) map(half + column, out + column, Out);
+    DK_UNROLL for (int row = 0; row < In; ++row) map(in + row * In, half + row * Out, 1);
+    DK_UNROLL for (int column = 0; column < Out; ++column) map(half + column, out + column, Out);
   }
 
   static DK_INLINE void transform_input(const Vec* patch, Vec* out) {
@@ -195,14 +197,12 @@ struct Winograd : Geometry {
   }
 
   // out[position * pitch + c] = the transform of the patch's columns [first, first + count).
-  static DK_INLINE void transform_rows(const float* const* patch, Index first, Index count, float* out, Index pitch) {
+  static DK_NOINLINE void transform_rows(const float* const* patch, Index first, Index count, float* out, Index pitch) {
     for (Index c = 0; c < count; c += kLanes) {
       Vec d[16], v[16];
-#pragma GCC unroll 16
-      for (int p = 0; p < 16; ++p) d[p] = load(patch[p] + first + c);
+      DK_UNROLL for (int p = 0; p < 16; ++p) d[p] = load(patch[p] + first + c);
       transform_input(d, v);
-#pragma GCC unroll 16
-      for (int p = 0; p < 16; ++p) store(out + p * pitch + c, v[p]);
+      DK_UNROLL for (int p = 0; p < 16; ++p) store(out + p * pitch + c, v[p]);
     }
   }
 
@@ -220,11 +220,9 @@ struct Winograd : Geometry {
       }
       for (Index c = 0; c < width; c += kLanes) {
         Vec m[16], y[4];
-#pragma GCC unroll 16
-        for (int p = 0; p < 16; ++p) m[p] = load(products + p * pitch + i * width + c);
+        DK_UNROLL for (int p = 0; p < 16; ++p) m[p] = load(products + p * pitch + i * width + c);
         transform_output(m, y);
-#pragma GCC unroll 4
-        for (int p = 0; p < 4; ++p) store(to[p] + c, y[p]);
+        DK_UNROLL for (int p = 0; p < 4; ++p) store(to[p] + c, y[p]);
       }
     }
     return rows;

@@ -10,6 +10,8 @@
 #include "../interface.h"
 
 #define DK_INLINE inline __attribute__((always_inline))
+#define DK_NOINLINE __attribute__((noinline))
+#define DK_UNROLL _Pragma("GCC unroll 16")
 #define DK_LAMBDA __attribute__((always_inline))
 
 // Each instruction set's build of these headers must keep its own copy of every function.
@@ -31,6 +33,8 @@ typedef std::uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 typedef std::int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef std::uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
 typedef std::uint8_t Bytes __attribute__((vector_size(kLanes)));
+
+typedef double Doubles __attribute__((vector_size(8 * kLanes), aligned(8)));
 
 struct Bfloat16 {
   std::uint16_t bits;
@@ -74,6 +78,12 @@ struct Full {
   constexpr operator int() const { return kLanes; }
 };
 
+DK_INLINE Ints first_lanes(int count) {
+  Ints lanes;
+  for (int i = 0; i < kLanes; ++i) lanes[i] = i;
+  return lanes < count;
+}
+
 template <class V>
 DK_INLINE V read_lanes(const void* from, Full) {
   V v;
@@ -89,6 +99,13 @@ DK_INLINE V read_lanes(const void* from, int count) {
   if constexpr (sizeof(V) == 32) return (V)_mm256_maskz_loadu_epi16(mask, from);
   if constexpr (sizeof(V) == 16) return (V)_mm_maskz_loadu_epi8(mask, from);
 #else
+#if defined(__AVX2__)
+  const int* words = static_cast<const int*>(from);
+  if constexpr (sizeof(V) == 32) return (V)_mm256_maskload_epi32(words, (__m256i)first_lanes(count));
+  if constexpr (sizeof(V) == 16) {
+    if (count % 2 == 0) return (V)_mm_maskload_epi32(words, _mm256_castsi256_si128((__m256i)first_lanes(count / 2)));
+  }
+#endif
   V v{};
   std::memcpy(&v, from, count * sizeof v[0]);
   return v;
@@ -108,7 +125,10 @@ DK_INLINE void write_lanes(void* to, V v, int count) {
   if constexpr (sizeof(V) == 32) _mm256_mask_storeu_epi16(to, mask, (__m256i)v);
   if constexpr (sizeof(V) == 16) _mm_mask_storeu_epi8(to, mask, (__m128i)v);
 #else
-  std::memcpy(to, &v, count * sizeof v[0]);
+  // Half a vector is the usual remainder, and AVX2's masked stores are slow on AMD's cores.
+  if (count == kLanes) std::memcpy(to, &v, sizeof v);
+  else if (count == kLanes / 2) std::memcpy(to, &v, sizeof v / 2);
+  else std::memcpy(to, &v, count * sizeof v[0]);
 #endif
 }
 
@@ -204,6 +224,32 @@ DK_INLINE void for_vectors(Index first, Index last, Body body) {
   if (first < last) body(first, int(last - first));
 }
 
+// Adjacent vectors of columns, few enough for their constants and sums to stay in registers.
+template <int Size, class Count>
+struct Group {
+  static constexpr int kSize = Size;
+  Index first;
+  Count last_count;
+
+  // Calls body(vector, column, count) for each.
+  template <class Body>
+  DK_INLINE void each(Body body) const {
+    DK_UNROLL for (int v = 0; v < Size - 1; ++v) body(v, first + v * kLanes, Full{});
+    body(Size - 1, first + (Size - 1) * kLanes, last_count);
+  }
+};
+
+// Calls body(group) for groups that cover the columns [first, last).
+template <int Size = kPanelVectors, class Body>
+DK_INLINE void for_groups(Index first, Index last, Body body) {
+  if constexpr (Size == kPanelVectors) {
+    for (; first + Size * kLanes <= last; first += Size * kLanes) body(Group<Size, Full>{first, {}});
+  }
+  const Index rest = last - first - (Size - 1) * kLanes;
+  if (rest > 0) body(Group<Size, int>{first, int(rest)});
+  else if constexpr (Size > 1) for_groups<Size - 1>(first, last, body);
+}
+
 // Calls body with `data` as a pointer to its storage type.
 template <class Body>
 DK_INLINE void typed(const void* data, Dtype dtype, Body body) {
@@ -254,24 +300,18 @@ template <class T>
 DK_INLINE void load_transposed(const T* from, Index stride, int rows, int columns, Vec* block) {
   Vec a[kLanes], b[kLanes];
   if (rows == kLanes && columns == kLanes) {
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) a[i] = load(from + i * stride);
+    DK_UNROLL for (int i = 0; i < kLanes; ++i) a[i] = load(from + i * stride);
   } else {
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) a[i] = i < rows ? load(from + i * stride, columns) : Vec{};
+    DK_UNROLL for (int i = 0; i < kLanes; ++i) a[i] = i < rows ? load(from + i * stride, columns) : Vec{};
   }
-#pragma GCC unroll 4
-  for (int round = 1; round < kLanes; round *= 2) {
-#pragma GCC unroll 8
-    for (int i = 0; i < kLanes / 2; ++i) {
+  DK_UNROLL for (int round = 1; round < kLanes; round *= 2) {
+    DK_UNROLL for (int i = 0; i < kLanes / 2; ++i) {
       b[2 * i] = zip<0>(a[i], a[i + kLanes / 2]);
       b[2 * i + 1] = zip<1>(a[i], a[i + kLanes / 2]);
     }
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) a[i] = b[i];
+    DK_UNROLL for (int i = 0; i < kLanes; ++i) a[i] = b[i];
   }
-#pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i) block[i] = a[i];
+  DK_UNROLL for (int i = 0; i < kLanes; ++i) block[i] = a[i];
 }
 
 // The operands of a product are 32-bit words, each with kPack consecutive terms of its sum.
@@ -286,12 +326,15 @@ struct FloatOperands {
 struct Bfloat16Operands {
   using Element = Bfloat16;
   static constexpr int kPack = 2;
-  static DK_INLINE Vec word(const Vec* terms) {
+  static DK_INLINE Vec word(const Vec* terms) { return interleave((__m512i)_mm512_cvtne2ps_pbh(terms[1], terms[0])); }
+  static DK_INLINE Vec word(Shorts first, Shorts second) {
+    return interleave(_mm512_inserti64x4(_mm512_castsi256_si512((__m256i)first), (__m256i)second, 1));
+  }
+  static DK_INLINE Vec interleave(__m512i halves) {
     typedef std::uint16_t Order __attribute__((vector_size(64)));
     const Order order = {0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,
                          8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
-    return (Vec)_mm512_permutexvar_epi16((__m512i)order,
-                                         (__m512i)_mm512_cvtne2ps_pbh(terms[1], terms[0]));
+    return (Vec)_mm512_permutexvar_epi16((__m512i)order, halves);
   }
   static DK_INLINE Vec accumulate(Vec sum, Vec a, Vec b) {
     return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
