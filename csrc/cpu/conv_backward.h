@@ -25,7 +25,7 @@ class ConvBackward {
     const float** table;
     Index *places, *pixels;
     float *by_term, *by_item;  // D, with its words running along rows, and along columns
-    float *panel, *tile, *dweight;
+    float *panel, *tile;
 
     Scratch(Arena& arena, const ConvBackward& conv)
         : ring(arena, conv.scheme_.ring_rows(), round_up(conv.outputs_, kLanes) / kPack),
@@ -35,8 +35,7 @@ class ConvBackward {
           by_term(arena.take<float>(kPositions * conv.pitch())),
           by_item(kPack == 1 ? by_term : arena.take<float>(kChunk / kPack * conv.item_stride_)),
           panel(arena.take<float>(kPositions * kPitch)),
-          tile(arena.take<float>((kChunk * Scheme::kPixels + 1) * kPanel)),
-          dweight(arena.take<float>(conv.call_.dweight ? ceil_div(conv.split_.panels, conv.split_.panel_groups) * conv.panel_floats() : 0)) {}
+          tile(arena.take<float>((kChunk * Scheme::kPixels + 1) * kPanel)) {}
   };
 
  public:
@@ -55,11 +54,13 @@ class ConvBackward {
         // A segment's last vector may spill into the next, or into this padding.
         term_stride_(scratch_stride(ceil_div(terms_ - outputs_ + round_up(outputs_, kLanes), kPack))),
         item_stride_(kPack == 1 ? term_stride_ : scratch_stride(terms_)),
-        split_(call.host.threads, scheme_.items, ceil_div(inputs_, kPanel), 0.15, 48),
+        split_(Split(call.host.threads, scheme_.items, ceil_div(inputs_, kPanel), 0.15, 48).balanced(scheme_.worth_a_task(16))),
         activation_(arena, call.norm, inputs_),
         packed_(arena.take<float>(kPositions * words_ * round_up(inputs_, kLanes))),
+        task_floats_(call.dweight ? ceil_div(split_.panels, split_.panel_groups) * panel_floats() : 0),
+        dweights_(arena.take<float>(split_.tasks() * task_floats_)),
         drains_(arena.take_each<Drain>(split_.tasks(), inputs_)),
-        scratch_(arena.take_each<Scratch>(split_.tasks(), *this)) {}
+        scratch_(arena.take_each<Scratch>(split_.workers, *this)) {}
 
   Index pitch() const { return kChunk * term_stride_ + 16; }
   Index panel_floats() const { return kPositions * terms_ * kPanel; }
@@ -79,9 +80,9 @@ class ConvBackward {
     const bool shared = split_.row_groups > 1;
     const auto part = [&](Index task, Index count) { return share(count, split_.row_group(task), split_.row_groups); };
     if (shared) parallel(split_.tasks(), [&](Index task) { pack(split_.panels_of(task), part(task, words_)); });
-    parallel(split_.tasks(), [&](Index task) {
+    parallel(split_.tasks(), split_.workers, [&](Index task, Index worker) {
       if (!shared) pack(split_.panels_of(task), {0, words_});
-      convolve(task);
+      convolve(task, scratch_[worker]);
       if (!shared) finish(task, {0, terms_});
     });
     if (shared) parallel(split_.tasks(), [&](Index task) { finish(task, part(task, terms_)); });
@@ -129,7 +130,7 @@ class ConvBackward {
             const Index at = (index - panels.first) * panel_floats() + term * panel.width + (c - panel.first);
             Vec u[kPositions] = {}, g[Scheme::kSegmentTaps];
             for (Index other = group; other < split_.tasks(); other += split_.panel_groups) {
-              for (Index p = 0; p < kPositions; ++p) u[p] += load(scratch_[other].dweight + at + p * terms_ * panel.width);
+              for (Index p = 0; p < kPositions; ++p) u[p] += load(dweights_ + other * task_floats_ + at + p * terms_ * panel.width);
             }
             Scheme::restore_weight(u, g);
             for (Index t = 0; t < Scheme::kSegmentTaps; ++t) {
@@ -200,8 +201,8 @@ class ConvBackward {
     }
   }
 
-  void convolve(Index task) {
-    Scratch& scratch = scratch_[task];
+  void convolve(Index task, Scratch& scratch) {
+    scratch.ring.clear();
     const Range items = split_.rows_of(task), panels = split_.panels_of(task);
     drains_[task].clear();
     for (Range chunk = chunk_after(items.first, items.last, kChunk); chunk.size() > 0;) {
@@ -210,7 +211,7 @@ class ConvBackward {
       spread(scratch, chunk);
       for (Index index = panels.first; index < panels.last; ++index) {
         const Panel panel(index, inputs_);
-        Prefetcher prefetcher(kPositions * count * words_ * panel.width * (call_.dweight ? 2 : 1));
+        Prefetcher prefetcher;
         prefetcher.add(call_.sink.partial, scheme_.written(chunk), {panel.first, panel.last});
         if (index + 1 < panels.last) {
           prefetcher.add(call_.x, scheme_.written(chunk), {panel.last, Panel(index + 1, inputs_).last});
@@ -232,7 +233,7 @@ class ConvBackward {
         for (Index p = 0; p < kPositions; ++p) {
           float* operand = scratch.panel + p * kPitch;
           if (call_.dweight) {
-            float* dweight = scratch.dweight + (index - panels.first) * panel_floats() + p * terms_ * panel.width;
+            float* dweight = dweights_ + task * task_floats_ + (index - panels.first) * panel_floats() + p * terms_ * panel.width;
             multiply<Operands>(terms_, panel.width, ceil_div(count, kPack), Transposed{scratch.by_item + p * pitch(), item_stride_},
                                operand, {dweight, panel.width, chunk.first > items.first}, prefetcher);
           }
@@ -257,6 +258,8 @@ class ConvBackward {
   const Split split_;
   Activation activation_;
   float* packed_;
+  const Index task_floats_;
+  float* dweights_;  // [task][panel][position][term][column]
   Drain* drains_;
   Scratch* scratch_;
 };

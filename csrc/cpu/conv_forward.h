@@ -48,11 +48,11 @@ class ConvForward {
   ConvForward(Arena& arena, const ConvCall& call)
       : call_(call), scheme_(call.grid, call.weight), inputs_(call.x.columns),
         outputs_(call.out.columns), padded_(round_up(outputs_, kLanes)), words_(ceil_div(inputs_, kPack)),
-        split_(call.host.threads, scheme_.items, ceil_div(outputs_, kPanel), 0.15, 48),
+        split_(Split(call.host.threads, scheme_.items, ceil_div(outputs_, kPanel), 0.15, 48).balanced(scheme_.worth_a_task(2))),
         activation_(arena, call.norm, inputs_),
         packed_(arena.take<float>(kPositions * scheme_.segments * words_ * padded_)),
         tallies_(arena.take_each<Tally>(split_.tasks(), outputs_)),
-        scratch_(arena.take_each<Scratch>(split_.tasks(), *this)) {}
+        scratch_(arena.take_each<Scratch>(split_.workers, *this)) {}
 
   Index product_pitch() const { return kChunk * padded_ + 16; }
 
@@ -72,9 +72,9 @@ class ConvForward {
         pack(split_.panels_of(task), share(blocks, split_.row_group(task), split_.row_groups));
       });
     }
-    parallel(split_.tasks(), [&](Index task) {
+    parallel(split_.tasks(), split_.workers, [&](Index task, Index worker) {
       if (split_.row_groups == 1) pack(split_.panels_of(task), {0, blocks});
-      convolve(task);
+      convolve(task, scratch_[worker]);
     });
     for (Index task = 0; call_.moments.mean && task < split_.panel_groups; ++task) {
       Tally::finish(tallies_ + task, split_.row_groups, split_.panel_groups, columns_of(task), call_.moments);
@@ -130,15 +130,15 @@ class ConvForward {
     });
   }
 
-  void convolve(Index task) {
-    Scratch& scratch = scratch_[task];
+  void convolve(Index task, Scratch& scratch) {
+    scratch.ring.clear();
     const Range items = split_.rows_of(task), panels = split_.panels_of(task), columns = columns_of(task);
     const Index width = round_up(columns.size(), kLanes), segments = scheme_.segments;
     for (Range chunk = chunk_after(items.first, items.last, kChunk); chunk.size() > 0;) {
       const Range next = chunk_after(chunk.last, items.last, kChunk), read = scheme_.read(chunk);
       activate(scratch.ring, read);
       scheme_.locate(chunk, scratch.ring, scratch.table, scratch.places);
-      Prefetcher prefetcher(kPositions * chunk.size() * segments * words_ * width);
+      Prefetcher prefetcher;
       prefetcher.add(call_.out, scheme_.written(chunk), columns);
       if (next.size() > 0) prefetcher.add(call_.x, {read.last, scheme_.read(next).last}, {0, inputs_});
 

@@ -6,8 +6,6 @@
 namespace dk {
 namespace {
 
-constexpr Index kPanel = kPanelVectors * kLanes;
-
 // Right-hand operands are stored as panels of up to kPanel columns, each contiguous.
 struct Panel {
   Index first, last, width;  // `width` counts the padding to whole vectors
@@ -17,41 +15,43 @@ struct Panel {
         width(round_up(last - first, kLanes)) {}
 };
 
-// Fetches what the next step will read, a little after each tile of this step's products.
+// Lists the cache lines that the next step will read. The products fetch one with each term, which
+// hides the memory's latency without ever filling the core's queue of misses.
 class Prefetcher {
  public:
-  // `work` is the step's number of tile rows times terms times columns.
-  explicit Prefetcher(Index work) : work_(greater(work, 1)) {}
-
   void add(const Matrix& matrix, Range rows, Range columns) {
-    if (rows.size() <= 0 || !matrix.data) return;
-    const Index size = size_of(matrix.dtype);
-    const char* first = static_cast<const char*>(matrix.data) + (rows.first * matrix.stride + columns.first) * size;
-    regions_[count_++] = {first, matrix.stride * size, columns.size() * size, rows.size()};
-    // A tenth early, so that the last lines arrive in time.
-    rate_ += 1.1f * float(rows.size() * columns.size() * size) / float(work_);
+    if (!matrix.data) return;
+    const Index size = size_of(matrix.dtype), stride = matrix.stride * size, bytes = columns.size() * size;
+    std::uintptr_t row = reinterpret_cast<std::uintptr_t>(matrix.data) + rows.first * stride + columns.first * size;
+    const Index lines = ceil_div(bytes + (stride % 64 ? 48 : row % 64), 64);
+    const Index count = greater(0, lesser(rows.size(), (kCapacity - end_) / lines));
+    std::uintptr_t* to = lines_ + end_;
+    if (stride <= lines * 64) {
+      const Index total = lesser(ceil_div(count * stride, 64), count * lines);
+      for (Index i = 0; i < total; ++i) to[i] = row + 64 * i;
+      end_ += total;
+      return;
+    }
+    for (Index r = 0; r < count; ++r, row += stride, to += lines) {
+      for (Index i = 0; i < lines; i += 4) {
+        DK_UNROLL for (Index j = 0; j < 4; ++j) to[i + j] = row + 64 * (i + j);
+      }
+    }
+    end_ += count * lines;
   }
 
-  DK_INLINE void advance(Index work) {
-    if (current_ == count_) return;
-    for (owed_ += rate_ * float(work); owed_ > 0 && current_ < count_;) {
-      Region& region = regions_[current_];
-      for (Index at = 0; at < region.bytes; at += 64) __builtin_prefetch(region.row + at, 0, 2);
-      __builtin_prefetch(region.row + region.bytes - 1, 0, 2);
-      owed_ -= float(region.bytes);
-      if (--region.rows) region.row += region.stride;
-      else ++current_;
-    }
+  // The next `count` lines, or null when none are left.
+  DK_INLINE const std::uintptr_t* take(Index count) {
+    if (next_ >= end_ || count > kCapacity) return nullptr;
+    for (Index i = end_; i < next_ + count; ++i) lines_[i] = lines_[next_];
+    next_ += count;
+    return lines_ + next_ - count;
   }
 
  private:
-  struct Region {
-    const char* row;
-    Index stride, bytes, rows;
-  } regions_[4];
-  int count_ = 0, current_ = 0;
-  Index work_;
-  float rate_ = 0, owed_ = 0;
+  static constexpr Index kCapacity = 4096;
+  Index next_ = 0, end_ = 0;
+  std::uintptr_t lines_[2 * kCapacity];
 };
 
 // Left-hand operands. Each gives word `k` of row `i` in a segment of the sum.
@@ -94,8 +94,8 @@ struct Product {
 };
 
 template <class Operands, int Rows, int Vectors, class Left>
-DK_NOINLINE void multiply_tile(const Left& left, const float* right, Index words,
-                                             const Product& out) {
+DK_NOINLINE void multiply_tile(const Left& left, const float* right, Index words, const Product& out,
+                               Prefetcher& prefetcher) {
   Vec sums[Rows][Vectors];
   DK_UNROLL for (int i = 0; i < Rows; ++i) {
     DK_UNROLL for (int j = 0; j < Vectors; ++j) sums[i][j] = Vec{};
@@ -106,8 +106,7 @@ DK_NOINLINE void multiply_tile(const Left& left, const float* right, Index words
     // Counting up to zero leaves just enough registers for twelve rows.
     const float* rows[Rows];
     DK_UNROLL for (int i = 0; i < Rows; ++i) rows[i] = left.row(segment, i) + words * step;
-    Index k = -words;
-    do {
+    const auto term = [&](Index k) DK_LAMBDA {
       Vec b[Vectors];
       DK_UNROLL for (int j = 0; j < Vectors; ++j) b[j] = load(right + j * kLanes);
       DK_UNROLL for (int i = 0; i < Rows; ++i) {
@@ -115,7 +114,18 @@ DK_NOINLINE void multiply_tile(const Left& left, const float* right, Index words
         DK_UNROLL for (int j = 0; j < Vectors; ++j) sums[i][j] = Operands::accumulate(sums[i][j], a, b[j]);
       }
       right += Vectors * kLanes;
-    } while (++k != 0);
+    };
+    Index k = -words;
+    if (const std::uintptr_t* lines = prefetcher.take(words)) {
+      lines += words;
+      do {
+        __builtin_prefetch(reinterpret_cast<const void*>(lines[k]), 0, 2);
+        term(k);
+      } while (++k != 0);
+    } else {
+      do term(k);
+      while (++k != 0);
+    }
   } while (++segment < left.segments);
 
   float* to = out.data;
@@ -132,9 +142,9 @@ DK_NOINLINE void multiply_tile(const Left& left, const float* right, Index words
 
 template <class Operands, int Rows, int Vectors, class Left>
 DK_INLINE void multiply_rows(Index rows, const Left& left, const float* right, Index words,
-                             const Product& out) {
-  if (rows == Rows) multiply_tile<Operands, Rows, Vectors>(left, right, words, out);
-  else if constexpr (Rows > 1) multiply_rows<Operands, Rows - 1, Vectors>(rows, left, right, words, out);
+                             const Product& out, Prefetcher& prefetcher) {
+  if (rows == Rows) multiply_tile<Operands, Rows, Vectors>(left, right, words, out, prefetcher);
+  else if constexpr (Rows > 1) multiply_rows<Operands, Rows - 1, Vectors>(rows, left, right, words, out, prefetcher);
 }
 
 // out[rows, width] (+)= left[rows, segments * words] x right[segments * words, width]
@@ -157,8 +167,7 @@ void multiply(Index rows, Index width, Index words, const Left& left, const floa
     for (int tile = 0; tile < tiles; ++tile) {
       const Index height = least + (tile < taller);
       const Product part{out.data + row * out.stride, out.stride, out.add || word > 0};
-      multiply_rows<Operands, kRows, Vectors>(height, left.at(row, word), right + word * width, count, part);
-      prefetcher.advance(height * count * left.segments * width);
+      multiply_rows<Operands, kRows, Vectors>(height, left.at(row, word), right + word * width, count, part, prefetcher);
       row += height;
     }
   }

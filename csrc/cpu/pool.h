@@ -1,7 +1,6 @@
 // pool(relu(bn(x))), by average or maximum, and its backward pass.
 #pragma once
 
-#include "multiply.h"
 #include "norm.h"
 
 namespace dk {
@@ -120,6 +119,11 @@ inline Index pool(const PoolCall& call) {
   return 0;
 }
 
+DK_INLINE void prefetch_row(const Matrix& matrix, Index row) {
+  const char* first = static_cast<const char*>(matrix.data) + row * matrix.stride * size_of(matrix.dtype);
+  for (Index at = 0; at < matrix.columns * size_of(matrix.dtype); at += 64) __builtin_prefetch(first + at, 0, 2);
+}
+
 inline Index pool_backward(const PoolBackwardCall& backward) {
   constexpr Index kRows = 32;
   const PoolCall& call = backward.forward;
@@ -155,9 +159,6 @@ inline Index pool_backward(const PoolBackwardCall& backward) {
     for (Index first = rows.first; first < rows.last; first += kRows) {
       const Index count = lesser(kRows, rows.last - first);
       Index pixels[kRows];
-      Prefetcher prefetcher(count);
-      prefetcher.add(call.x, {first + count, lesser(first + count + kRows, rows.last)}, {0, channels});
-      prefetcher.add(backward.sink.partial, {first + count, lesser(first + count + kRows, rows.last)}, {0, channels});
       typed(call.pooled.data, call.pooled.dtype, [&](auto* dy) {
         for (Index i = 0; i < count; ++i, cursor.step()) {
           const Index* at = cursor.at;
@@ -176,7 +177,8 @@ inline Index pool_backward(const PoolBackwardCall& backward) {
               else store(g + c, upstream * share_of_each);
             });
           });
-          prefetcher.advance(1);
+          prefetch_row(call.x, first + i);
+          prefetch_row(backward.sink.partial, first + i);
         }
       });
       drains[task].write({tile, stride, pixels, count, 0}, {0, channels}, call.x, activation, backward.sink);

@@ -16,10 +16,14 @@ class Ring {
       : capacity_(capacity), stride_(scratch_stride(words)),
         rows_(arena.take<float>((capacity + 1) * stride_)) {}
 
+  void clear() {
+    std::memset(rows_ + capacity_ * stride_, 0, stride_ * sizeof(float));
+    next_ = 0, origin_ = 0;
+  }
+
   // Makes `wanted` available, calling fill(pixels, first row) for new ones. Ranges only move forward.
   template <class Fill>
   DK_INLINE void cover(Range wanted, Fill fill) {
-    if (next_ < 0) std::memset(rows_ + capacity_ * stride_, 0, stride_ * sizeof(float));
     if (next_ <= wanted.first) next_ = origin_ = wanted.first;
     while (wanted.first - origin_ >= capacity_) origin_ += capacity_;
     while (next_ < wanted.last) {
@@ -40,7 +44,7 @@ class Ring {
  private:
   Index capacity_, stride_;
   float* rows_;
-  Index origin_ = 0, next_ = -1;
+  Index origin_ = 0, next_ = 0;
 };
 
 struct Geometry {
@@ -66,6 +70,7 @@ struct Direct : Geometry {
 
   using Geometry::Geometry;
 
+  Index worth_a_task(Index chunks) const { return chunks * kChunk + 8 * halo; }
   Range written(Range chunk) const { return chunk; }
   Range read(Range chunk) const { return with_halo(chunk.first, chunk.last); }
   Index ring_rows() const { return lesser(kChunk + 2 * halo, pixels); }
@@ -116,6 +121,7 @@ struct Winograd : Geometry {
     return weight.side[1] == 3 && weight.side[2] == 3 && grid.size[1] > 1 && grid.size[2] > 1;
   }
 
+  Index worth_a_task(Index chunks) const { return chunks * kChunk + 2 * halo; }
   Index corner(Index item) const {
     const Index row = item / across;
     return (row / down * height + row % down * 2) * width + item % across * 2;

@@ -25,6 +25,15 @@ void parallel(Index tasks, Body body) {
   else parallel_for(0, tasks, 1, range, &body);
 }
 
+// As above, but each of `workers` takes the next task when it is free: body(task, worker).
+template <class Body>
+void parallel(Index tasks, Index workers, Body body) {
+  Index next = workers;
+  parallel(workers, [&](Index worker) {
+    for (Index task = worker; task < tasks; task = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) body(task, worker);
+  });
+}
+
 struct Range {
   Index first, last;
   Index size() const { return last - first; }
@@ -36,7 +45,7 @@ inline Range share(Index items, Index part, Index parts) {
 
 // Divides rows x panels of work among threads.
 struct Split {
-  Index rows, panels, row_groups = 1, panel_groups = 1;
+  Index rows, panels, row_groups = 1, panel_groups = 1, workers = 1;
 
   // Tasks that share rows each spend `repeated` panels' worth of time on preparing a row, and a
   // task spends `setup` rows' worth on each of its panels.
@@ -49,6 +58,15 @@ struct Split {
       const double time = (own_rows + setup) * own_panels + repeated * own_rows;
       if (best < 0 || time < best) best = time, row_groups = down, panel_groups = across;
     }
+    workers = tasks();
+  }
+
+  // Cores are seldom equally fast. Where each task can still have `least` rows, this makes
+  // several tasks for each worker, so that none waits long for the last.
+  Split balanced(Index least) const {
+    Split finer = *this;
+    if (workers > 1) finer.row_groups *= greater(1, lesser(6, rows / row_groups / least));
+    return finer;
   }
 
   Index tasks() const { return row_groups * panel_groups; }

@@ -28,6 +28,8 @@ constexpr int kLanes = 4, kAccumulators = 20, kPanelVectors = 4;
 constexpr int kLanes = 4, kAccumulators = 10, kPanelVectors = 2;
 #endif
 
+constexpr Index kPanel = kPanelVectors * kLanes;
+
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef std::uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 typedef std::int32_t Ints __attribute__((vector_size(4 * kLanes)));
