@@ -33,8 +33,10 @@ def run_stage(stage: Stage, x: Tensor, buffers: Sequence[Running | None]) -> Ten
 def _forward(
     stage: Stage, x: Tensor, buffers: Sequence[Running | None], save: bool
 ) -> tuple[Tensor, Saved]:
-    with kernels.session(stage.options.backend, x.device, stage.options.dtype) as backend:
-        y, saved = schedule.forward(stage, x, backend, save=save)
+    y, saved = kernels.run(
+        stage.options.backend, x.device, stage.options.dtype,
+        lambda backend: schedule.forward(stage, x, backend, save=save),
+    )
     running.update(stage, x, saved.moments, buffers)
     return y, saved
 
@@ -102,11 +104,11 @@ class _StageFunction(torch.autograd.Function):
 
         stage = ctx.outline.filled(tensors)
         slots = [i for i in range(ctx.count) if i % UNIT_TENSORS < UNIT_PARAMETERS]
-        with kernels.session(stage.options.backend, dy.device, stage.options.dtype) as backend:
-            dx, found = schedule.backward(
-                stage, ctx.signature, backend, Saved(moments, buffer, argmax, inner), dy,
-                input_needed, [needed[slot] for slot in slots],
-            )
+        saved, wanted = Saved(moments, buffer, argmax, inner), [needed[slot] for slot in slots]
+        dx, found = kernels.run(
+            stage.options.backend, dy.device, stage.options.dtype,
+            lambda backend: schedule.backward(stage, ctx.signature, backend, saved, dy, input_needed, wanted),
+        )
         gradients: list[Tensor | None] = [None] * ctx.count
         for slot, gradient in zip(slots, found, strict=True):
             gradients[slot] = gradient

@@ -21,6 +21,7 @@ from .structure import Composite, Dense, Described, Dropout, Ineligible, Layers,
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _PLAIN = (Tensor, nn.Parameter)
+_MAX_PIXELS = 2**30  # row numbers, and sums of two, are 32-bit on a GPU
 _MAX_WINDOW = 256  # a maximum's place is kept in a byte
 
 
@@ -191,6 +192,8 @@ class Reader:
             raise Ineligible(f"the input is {x.dtype} and the convolutions run in {self.dtype}")
         if x.numel() == 0 and group is None:
             raise Ineligible("the input is empty")
+        if self.grid.pixels >= _MAX_PIXELS:
+            raise Ineligible(f"the batch has {_MAX_PIXELS} pixels or more")
         # A rank with an empty batch must still take part in every exchange.
         backend = kernels.choose(self.device, self.dtype) if x.numel() else "reference"
         return Options(backend, self.dtype, group=group)

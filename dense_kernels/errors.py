@@ -9,6 +9,10 @@ class CheckpointError(RuntimeError):
     """A checkpoint cannot be read, or does not fit the model."""
 
 
+class LaunchError(RuntimeError):
+    """A Triton kernel could not be compiled or launched."""
+
+
 class SlowPathWarning(UserWarning):
     """A dense block that is being trained runs module by module instead of fused."""
 

@@ -1,5 +1,6 @@
 """A stage as a pair of functional operators, which is how `torch.compile` sees it."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -90,8 +91,8 @@ def _backward(
 @torch.library.impl("dense_kernels::stage", "default")
 def _stage(x: Tensor, tensors: list[Tensor], save: bool, *plan: Any) -> list[Tensor]:
     stage = _decode(tensors, *plan)
-    with kernels.session(stage.options.backend, x.device, stage.options.dtype) as backend:
-        return _forward(stage, x, save, backend)
+    work = functools.partial(_forward, stage, x, save)
+    return kernels.run(stage.options.backend, x.device, stage.options.dtype, work)
 
 
 @torch.library.register_fake("dense_kernels::stage")
@@ -105,8 +106,8 @@ def _stage_backward(
     needed: list[bool], *plan: Any,
 ) -> list[Tensor]:
     stage = _decode(tensors, *plan)
-    with kernels.session(stage.options.backend, dy.device, stage.options.dtype) as backend:
-        return _backward(stage, dy, saved, shape, channels_last, needed, backend)
+    work = functools.partial(_backward, stage, dy, saved, shape, channels_last, needed)
+    return kernels.run(stage.options.backend, dy.device, stage.options.dtype, work)
 
 
 @torch.library.register_fake("dense_kernels::stage_backward")

@@ -182,7 +182,20 @@ class _Forward(_Pass):
         if self.save and not self.stage.options.recompute:
             self.inner.append(inner)
 
+    def activates_early(self, index: int) -> bool:
+        """Whether a bottleneck can be stored with its BN and ReLU already applied."""
+        first, second = self.units[index : index + 2]
+        plain = first.bias is None and first.keep is None
+        return self.kernels.activates_outputs and not self.save and plain and second.mean is not None
+
     def chain(self, index: int, length: int, out: Tensor, moments: Moments | None) -> None:
+        if length == 2 and self.activates_early(index):
+            width = self.columns.reads[index + 1].width
+            activated = _first(self.matrix(self.pixels, width, self.dtype), width)
+            x, then = self.columns.reads[index].of(self.buffer), self.norm(index + 1)
+            self.kernels.conv(x, self.norm(index), self.weights[index], self.grid, activated, None, then)
+            self.convolve(index + 1, activated, None, self.grid, out, moments)
+            return
         if length == 2:
             span = self.columns.reads[index + 1]
             inner_moments = self.moments_of(span) if self.units[index + 1].mean is None else None

@@ -93,7 +93,8 @@ class Stage(NamedTuple):
 
     def columns(self, channels: int) -> Columns:
         growths = [chain[-1].outputs for chain in self.layers]
-        width = total = channels + sum(growths)
+        width = channels + sum(growths)
+        total = _aligned(width)
         prepend = self.options.prepend
         first = filled = Span(width - channels if prepend else 0, channels)
         reads, writes = [], []
@@ -101,7 +102,7 @@ class Stage(NamedTuple):
             reads.append(filled)
             if len(chain) == 2:
                 reads.append(Span(total, chain[0].outputs))
-                total += chain[0].outputs
+                total += _aligned(chain[0].outputs)
             if index < len(growths):
                 growth = growths[index]
                 writes.append(Span(filled.start - growth if prepend else filled.width, growth))
@@ -135,6 +136,11 @@ class Outline(NamedTuple):
             for index, at in enumerate(range(0, len(tensors), UNIT_TENSORS))
         ]
         return Stage(*_grouped(units, self.lengths), self.window, self.options)
+
+
+def _aligned(columns: int) -> int:
+    """Keeps each vector in the tables on a 16-byte boundary."""
+    return (columns + 3) // 4 * 4
 
 
 def _grouped(units: Sequence[Unit], lengths: Sequence[int]) -> tuple[tuple[Chain, ...], Chain]:

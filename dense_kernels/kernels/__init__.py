@@ -3,17 +3,19 @@
 import contextlib
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import torch
 
-from ..errors import BackendWarning
+from ..errors import BackendWarning, LaunchError
 from . import native
 from .cpu import CpuKernels
 from .protocol import Kernels
 from .reference import ReferenceKernels
 
 BACKENDS = ("cpu", "triton", "reference")
+Result = TypeVar("Result")
 
 _forced = os.environ.get("DENSE_KERNELS_BACKEND") or None
 _verdicts: dict[tuple[torch.device, torch.dtype], tuple[str, str]] = {}
@@ -44,6 +46,8 @@ def backend_for(device: torch.device | str, dtype: torch.dtype = torch.float32) 
     if _forced is not None:
         _require_known(_forced)
         return _forced, "it was asked for"
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
     if (verdict := _verdicts.get((device, dtype))) is not None:
         return verdict
     if device.type == "cpu":
@@ -53,14 +57,18 @@ def backend_for(device: torch.device | str, dtype: torch.dtype = torch.float32) 
     elif torch.cuda.is_current_stream_capturing():
         return "reference", "the kernels cannot be tested during graph capture; warm up first"
     else:
-        from .gpu.trial import find_fault
+        from .gpu.vetting import find_fault
 
         name, fault = "triton", find_fault(device, dtype)
-    verdict = _verdicts[device, dtype] = ("reference", fault) if fault else (name, "")
     if fault:
-        message = f"{device} uses the slower reference backend for {dtype}: {fault}"
-        warnings.warn(message, BackendWarning, stacklevel=2)
-    return verdict
+        _demote(device, dtype, fault)
+    return _verdicts.setdefault((device, dtype), (name, ""))
+
+
+def _demote(device: torch.device, dtype: torch.dtype, fault: str) -> None:
+    _verdicts[device, dtype] = ("reference", fault)
+    message = f"{device} uses the slower reference backend for {dtype}: {fault}"
+    warnings.warn(message, BackendWarning, stacklevel=3)
 
 
 def choose(device: torch.device, dtype: torch.dtype) -> str:
@@ -71,15 +79,22 @@ def choose(device: torch.device, dtype: torch.dtype) -> str:
 choose._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-@contextlib.contextmanager
-def session(name: str, device: torch.device, dtype: torch.dtype) -> Iterator[Kernels]:
-    """The kernels for one pass, with their device current."""
-    backend: type[Kernels]
-    if name == "triton":
-        from .gpu.launch import TritonKernels
+def run(name: str, device: torch.device, dtype: torch.dtype, work: Callable[[Kernels], Result]) -> Result:
+    """Runs one pass with the backend's kernels, and their device current.
 
-        backend = TritonKernels
-    else:
-        backend = CpuKernels if name == "cpu" else ReferenceKernels
-    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        yield backend(device, dtype)
+    A pass writes only tensors of its own. So if a Triton kernel will not compile for this card,
+    the reference can start the pass again.
+    """
+    if name != "triton":
+        return work((CpuKernels if name == "cpu" else ReferenceKernels)(device, dtype))
+    from .gpu.launch import TritonKernels
+
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        try:
+            if _forced or _verdicts.get((device, dtype), (name,))[0] == name:
+                return work(TritonKernels(device, dtype))
+        except LaunchError as error:
+            if _forced:
+                raise
+            _demote(device, dtype, f"a Triton kernel failed: {error}")
+        return work(ReferenceKernels(device, dtype))

@@ -5,7 +5,7 @@ import functools
 import os
 import struct
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -107,6 +107,8 @@ def _pooling(
 class CpuKernels:
     """See `Kernels`."""
 
+    activates_outputs: ClassVar[bool] = False  # it activates each row once as it is
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         if device.type != "cpu":
             raise RuntimeError(f"the cpu backend cannot run on {device}")
@@ -146,8 +148,9 @@ class CpuKernels:
 
     def conv(
         self, x: Tensor, norm: Norm | None, weight: Tensor, grid: Grid, out: Tensor,
-        moments: Moments | None,
+        moments: Moments | None, then: Norm | None = None,
     ) -> None:
+        assert then is None
         self._run(
             native.CONV, self._bfloat16, *matrix(x), *_norm(norm), *_weight(weight),
             grid.batch, *three_axes(grid.sizes), *matrix(out), *_moments(moments),

@@ -7,7 +7,7 @@ one entry for each column of the matrix that it travels with.
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -63,7 +63,10 @@ class Correction(NamedTuple):
 
 
 class Gradient(NamedTuple):
-    """The gradient of `values`: `partial`, less the correction if there is one."""
+    """The gradient of `values`: `partial`, less the correction if there is one.
+
+    The two matrices have the same dtype and strides.
+    """
 
     partial: Tensor
     values: Tensor | None = None
@@ -79,7 +82,8 @@ class Sink(NamedTuple):
         partial (+)= s * g
         correction.offset += s * dbeta / P   correction.slope += s * rstd * dgamma / P
 
-    Without a BN-ReLU, `partial` receives the plain gradient and the rest is None.
+    Without a BN-ReLU, `partial` receives the plain gradient and the rest is None. Unless it
+    accumulates, `partial` is a whole matrix, whose padding may be overwritten too.
     """
 
     partial: Tensor
@@ -96,6 +100,9 @@ class Kernels(Protocol):
     the size. Weights are contiguous or channels-last, and their gradients are laid out alike.
     A `Sink`'s matrix has the dtype of the kernel's `x`. Moments are those of the values as stored.
     """
+
+    activates_outputs: ClassVar[bool]
+    """Whether `conv` takes `then`, and gains by it."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         """`dtype` is the precision to which a convolution may narrow its operands."""
@@ -117,9 +124,9 @@ class Kernels(Protocol):
 
     def conv(
         self, x: Tensor, norm: Norm | None, weight: Tensor, grid: Grid, out: Tensor,
-        moments: Moments | None,
+        moments: Moments | None, then: Norm | None = None,
     ) -> None:
-        """`out = conv(norm(x), weight)`."""
+        """`out = then(conv(norm(x), weight))`."""
 
     def conv_backward(
         self, x: Tensor, norm: Norm | None, weight: Tensor, grid: Grid, dy: Gradient, sink: Sink,

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -89,6 +90,8 @@ def _tiles(features: Tensor, window: Window, pooled: Grid) -> Tensor:
 class ReferenceKernels:
     """See `Kernels`."""
 
+    activates_outputs: ClassVar[bool] = True
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
@@ -117,12 +120,12 @@ class ReferenceKernels:
 
     def conv(
         self, x: Tensor, norm: Norm | None, weight: Tensor, grid: Grid, out: Tensor,
-        moments: Moments | None,
+        moments: Moments | None, then: Norm | None = None,
     ) -> None:
         activated = as_features(_activate(x, norm).to(self.dtype), grid)
         with torch.autocast(self.device.type, enabled=False):
             y = torch.convolution(activated, weight.to(self.dtype), None, *_conv_geometry(weight))
-        as_features(out, grid).copy_(y)
+        out.copy_(_activate(as_matrix(y), then))
         if moments is not None:
             self.moments(out, moments)
 

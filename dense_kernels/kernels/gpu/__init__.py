@@ -1,0 +1,1 @@
+"""The Triton backend. Importing this package alone does not import Triton."""

@@ -1,0 +1,116 @@
+"""The fused BN-ReLU-Conv forward kernel."""
+
+import triton.language as tl
+
+from .steps import (
+    Loose, Pointer, coordinates, kernel, load_norm, normalise, operand, relu, row_starts, whole,
+)
+
+
+@kernel
+def conv_forward(
+    x: Pointer, x_stride: tl.int32, inputs: tl.int32,
+    mean: Pointer, var: Pointer, gamma: Pointer, beta: Pointer, eps: float,
+    weight: Pointer, side_depth: tl.int32, side_height: tl.int32,
+    pixels: tl.int32, depth: tl.int32, height: tl.int32, width: tl.int32,
+    by_depth: tl.int64, by_height: tl.int64, by_width: tl.int64,
+    then_mean: Loose, then_var: Loose, then_gamma: Loose, then_beta: Loose, then_eps: float,
+    out: Pointer, out_stride: tl.int32, outputs: tl.int32, partials: Pointer, run: tl.int32,
+    X_ALIGN: tl.constexpr, INPUTS_ALIGN: tl.constexpr, OUT_ALIGN: tl.constexpr,
+    LINES: tl.constexpr, SHIFT: tl.constexpr, PRECISION: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, TERMS: tl.constexpr,
+) -> None:  # fmt: skip
+    """`out[p, o] = sum(relu(bn(x))[p + tap, c] * weight[tap, o, c])`, and out's partial moments.
+
+    `x` is [pixels, inputs], `out` [pixels, outputs], and `weight` packed. A program computes `run`
+    rows of COLUMNS outputs, and writes their mean and squared deviations to
+    `partials[program, 2, outputs]`. With `then_*`, it stores the next BN and ReLU of the result.
+
+    LINES says that the kernel has several lines (taps along depth or height), each a pass over x.
+    SHIFT says that a line has three taps. They share one activated tile, and their products are
+    shifted by a row instead, so a tile yields ROWS - 2 rows.
+    """
+    across = tl.cdiv(outputs, COLUMNS)
+    group = tl.program_id(0) // across
+    columns = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
+    has_column = columns < whole(outputs, OUT_ALIGN)
+    weight_stride = whole(inputs, 8)
+    tap_stride = whole(outputs, 8) * weight_stride
+    blocks = tl.cdiv(inputs, TERMS)
+    lines = side_depth * side_height if LINES else 1
+    lanes = tl.arange(0, ROWS)
+    first = group * run
+    last = tl.minimum(first + run, pixels)
+
+    centre = tl.zeros([COLUMNS], tl.float32)
+    squares = tl.zeros([COLUMNS], tl.float32)
+    for start in range(first, last, ROWS - 2 * SHIFT):
+        rows = start - SHIFT + lanes
+        exists = (rows >= 0) & (rows < pixels)
+        _, z, y, at = coordinates(rows, depth, height, width, by_depth, by_height, by_width)
+        sums = tl.zeros([ROWS, COLUMNS], tl.float32)
+        left = tl.zeros([ROWS, COLUMNS], tl.float32)
+        right = tl.zeros([ROWS, COLUMNS], tl.float32)
+        row_pointers = x + row_starts(rows, x_stride, X_ALIGN)
+        for step in range(lines * blocks):
+            line, block, readable, neighbours = 0, step, exists, row_pointers
+            if LINES:
+                block = tl.where(lines == 3, step // 3, step // 9)
+                line = step - block * lines
+                dz = tl.where(side_height == 3, line // 3, line) - side_depth // 2
+                dy = tl.where(side_height == 3, line % 3 - 1, 0)
+                readable &= (z + dz).to(tl.uint32) < depth.to(tl.uint32)
+                readable &= (y + dy).to(tl.uint32) < height.to(tl.uint32)
+                neighbours += row_starts((dz * height + dy) * width, x_stride, X_ALIGN)
+            terms = block * TERMS + tl.arange(0, TERMS)
+            has_term = terms < whole(inputs, INPUTS_ALIGN)
+            in_row = (terms < whole(inputs, X_ALIGN))[None, :]
+            a = tl.load(neighbours[:, None] + terms[None, :], readable[:, None] & in_row, 0)
+            if mean is not None:
+                shift, scale, bias = load_norm(mean, var, gamma, beta, eps, terms, has_term)
+                a = relu(normalise(a, shift[None, :], scale[None, :], bias[None, :]))
+                if LINES:  # padding is zero after the activation
+                    a = tl.where(readable[:, None], a, 0)
+            if INPUTS_ALIGN < X_ALIGN:  # the wide loads took in a neighbour's columns
+                a = tl.where(has_term[None, :], a, 0)
+            a = operand(a, weight.dtype.element_ty, PRECISION)
+
+            taps = weight + line * (1 + 2 * SHIFT) * tap_stride
+            taps += columns[None, :] * weight_stride + terms[:, None]
+            has_weight = (terms < weight_stride)[:, None] & has_column[None, :]
+            b = tl.load(taps + SHIFT * tap_stride, has_weight, 0)
+            sums = tl.dot(a, b, sums, input_precision=PRECISION)
+            if SHIFT:
+                left = tl.dot(a, tl.load(taps, has_weight, 0), left, input_precision=PRECISION)
+                b = tl.load(taps + 2 * tap_stride, has_weight, 0)
+                right = tl.dot(a, b, right, input_precision=PRECISION)
+
+        owned = rows < last
+        if SHIFT:
+            owned &= (lanes > 0) & (lanes < ROWS - 1)
+            before = tl.broadcast_to(((lanes - 1) & (ROWS - 1))[:, None], [ROWS, COLUMNS])
+            after = tl.broadcast_to(((lanes + 1) & (ROWS - 1))[:, None], [ROWS, COLUMNS])
+            sums += tl.where((at > 0)[:, None], tl.gather(left, before, 0), 0)
+            sums += tl.where((at < width - 1)[:, None], tl.gather(right, after, 0), 0)
+        if then_mean is not None:
+            then_shift, then_scale, then_bias = load_norm(
+                then_mean, then_var, then_gamma, then_beta, then_eps, columns, has_column
+            )
+            sums = relu(normalise(sums, then_shift[None, :], then_scale[None, :], then_bias[None, :]))
+        stored = sums.to(out.dtype.element_ty)
+        to = out + row_starts(rows, out_stride, OUT_ALIGN)[:, None] + columns[None, :]
+        tl.store(to, stored, owned[:, None] & has_column[None, :])
+
+        if partials is not None:  # Chan's merge of this tile into the earlier ones
+            seen = (start - first) * 1.0
+            count = tl.minimum(ROWS - 2 * SHIFT, last - start) * 1.0
+            values = tl.where(owned[:, None], stored.to(tl.float32), 0)
+            tile_mean = tl.div_rn(tl.sum(values, 0), count)
+            deviations = tl.where(owned[:, None], values - tile_mean[None, :], 0)
+            delta = tile_mean - centre
+            share = tl.div_rn(count, seen + count)
+            centre += delta * share
+            squares += tl.sum(deviations * deviations, 0) + delta * (delta * (seen * share))
+    if partials is not None:
+        tl.store(partials + 2 * group * outputs + columns, centre, has_column)
+        tl.store(partials + (2 * group + 1) * outputs + columns, squares, has_column)

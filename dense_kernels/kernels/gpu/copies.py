@@ -1,0 +1,63 @@
+"""Calls into csrc/cuda: the copies into and out of the buffer."""
+
+import ctypes
+import functools
+import struct
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import native
+from .tiles import Card, ceil_div
+
+_TILE = 32
+_COPY = struct.Struct("13q")
+
+
+@functools.cache
+def _library() -> Any:
+    if (handle := native.library("cuda").handle) is not None:
+        handle.dk_probe.restype = handle.dk_copy.restype = ctypes.c_char_p
+        handle.dk_copy.argtypes = (ctypes.c_int64, ctypes.c_char_p, ctypes.c_int, ctypes.c_void_p)
+    return handle
+
+
+@functools.cache
+def fault(device: torch.device) -> str:
+    """Why the library cannot serve `device`, or nothing."""
+    if device.type != "cuda" or torch.version.cuda is None:
+        return f"{device} is not an NVIDIA card"
+    if _library() is None:
+        return native.library("cuda").fault
+    with torch.cuda.device(device):
+        error = _library().dk_probe(torch.cuda.current_device())
+    return f"the cuda library cannot run on this driver or card: {error.decode()}" if error else ""
+
+
+def available(device: torch.device) -> bool:
+    return not fault(device)
+
+
+def run_length(card: Card, pixels: int, channels: int) -> int:
+    """Rows for each block."""
+    groups = ceil_div(8 * card.processors, ceil_div(channels, _TILE))
+    return ceil_div(ceil_div(pixels, _TILE), groups) * _TILE
+
+
+def submit(operation: int, packed: bytes, device: torch.device) -> None:
+    """Every launch passes through here."""
+    stream = torch.cuda.current_stream(device).cuda_stream
+    if error := _library().dk_copy(operation, packed, device.index, stream):
+        raise RuntimeError(f"CUDA error: {error.decode()}")
+
+
+def append(features: Tensor, out: Tensor, run: int, partials: Tensor | None) -> None:
+    flat = features.to(out.dtype).flatten(2)
+    address = 0 if partials is None else partials.data_ptr()
+    submit(native.APPEND, _COPY.pack(*native.features(flat), *native.matrix(out), run, address), out.device)
+
+
+def export(x: Tensor, features: Tensor, run: int) -> None:
+    packed = _COPY.pack(*native.features(features.flatten(2)), *native.matrix(x), run, 0)
+    submit(native.EXPORT, packed, x.device)
