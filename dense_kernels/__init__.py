@@ -1,5 +1,8 @@
 """Fused, memory-lean DenseNet layers for PyTorch."""
 
+from .concat_buffer import ConcatBuffer
+from .convert.fusing import fuse, unfuse
+from .explaining import explain
 from .errors import BackendWarning, CheckpointError, InputError, SlowPathWarning
 from .functional import bn_relu_conv
 from .kernels import backend_for, use_backend
@@ -13,4 +16,7 @@ from .models import (
     densenet_cifar,
 )
 from .modules import BNReLUConv, DenseBlock, DenseLayer, Transition
+from .profiling import MemoryProfile, MemoryUsage, profile_memory
 from .weights import load_weights
+
+__all__ = ['BNReLUConv', 'BackendWarning', 'CheckpointError', 'ConcatBuffer', 'DenseBlock', 'DenseLayer', 'DenseNet', 'InputError', 'MemoryProfile', 'MemoryUsage', 'SlowPathWarning', 'Transition', 'backend_for', 'bn_relu_conv', 'densenet121', 'densenet161', 'densenet169', 'densenet201', 'densenet264', 'densenet_cifar', 'explain', 'fuse', 'load_weights', 'profile_memory', 'unfuse', 'use_backend']

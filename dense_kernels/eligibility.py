@@ -34,19 +34,24 @@ class Obstacle(NamedTuple):
 
 def obstacle(x: object) -> Obstacle | None:
     """What rules out the fused path whatever the modules are."""
-    if not isinstance(x, Tensor):
-        return Obstacle("the input is not a tensor, as under FX tracing")
-    if torch.compiler.is_exporting():
-        return Obstacle("the model is being exported")
-    if x.is_meta:
-        return Obstacle("the input is on the meta device")
-    if (
+    if (found := tensor_obstacle(x)) is None and (
         module_globals._global_forward_hooks
         or module_globals._global_forward_pre_hooks
         or module_globals._global_backward_hooks
         or module_globals._global_backward_pre_hooks
     ):
         return Obstacle("a global module hook is registered", expected=False)
+    return found
+
+
+def tensor_obstacle(x: object) -> Obstacle | None:
+    """What keeps a kernel from reading `x` as plain memory."""
+    if not isinstance(x, Tensor):
+        return Obstacle("the input is not a tensor, as under FX tracing")
+    if torch.compiler.is_exporting():
+        return Obstacle("the model is being exported")
+    if x.is_meta:
+        return Obstacle("the input is on the meta device")
     if torch._C._are_functorch_transforms_active():
         return Obstacle("a torch.func transform is active", expected=False)
     if torch.autograd.forward_ad._current_level >= 0:
@@ -93,7 +98,7 @@ def inline(steps: Sequence[Step]) -> list[Step]:
     flat: list[Step] = []
     for step in steps:
         inner: Sequence[Step] | None = None
-        if type(step) is nn.Sequential and not is_observed(step):
+        if type(step) in (nn.Sequential, nn.Identity) and not is_observed(step):
             inner = list(step._modules.values())  # type: ignore[arg-type]
         elif isinstance(step, Composite) and keeps_its_forward(step) and not is_observed(step):
             try:
@@ -110,7 +115,7 @@ def is_open_block(step: Step) -> bool:
 
 
 class Match(NamedTuple):
-    """A stage, ready but for its dropout masks, and how many steps it covers."""
+    """A stage, ready but for its dropout masks, and how many steps its tail covers."""
 
     stage: Stage
     running: list[Running | None]
@@ -157,18 +162,17 @@ class Reader:
             raise Ineligible("the block has no layers")
         try:
             tail, window = self._tail(following, channels)
-            return self._match(chains, tail, window, layers, 1)
+            return self._match(chains, tail, window, layers)
         except Ineligible:
-            return self._match(chains, [], None, layers, 1)
+            return self._match(chains, [], None, layers)
 
     def tail(self, steps: Sequence[Step]) -> Match:
         """A BN and a ReLU at the start of `steps`, with what follows them."""
         tail, window = self._tail(steps, self.x.shape[1] if self.axes >= 0 else 0)
-        return self._match([], tail, window, Layers([], False, False), 0)
+        return self._match([], tail, window, Layers([], False, False))
 
     def _match(
         self, chains: list[list[_Found]], tail: list[_Found], window: Window | None, layers: Layers,
-        skipped: int,
     ) -> Match:
         found = [entry for chain in (*chains, tail) for entry in chain]
         groups = [entry.group for entry in found if entry.unit.mean is None]
@@ -184,7 +188,7 @@ class Reader:
             self.options(group)._replace(prepend=layers.prepend, recompute=layers.memory_efficient),
         )
         running, dropouts = [entry.running for entry in found], [entry.dropout for entry in found]
-        return Match(stage, running, dropouts, skipped + (tail[-1].end if tail else 0))
+        return Match(stage, running, dropouts, tail[-1].end if tail else 0)
 
     def options(self, group: Any = None) -> Options:
         x = self.x

@@ -168,7 +168,7 @@ class DenseLayer(Composite, describes_forward=True):
             features = input
         if not torch.jit.is_scripting():  # noqa: SIM102
             if isinstance(features, (list, tuple)) and isinstance(features[0], Tensor):
-                if self.memory_efficient and checkpointing.can_recompute():
+                if self.memory_efficient and checkpointing.can_recompute(features[0]):
                     return checkpointing.recomputed(self, self._concatenated, *features)
                 return self._concatenated(*features)
         return self._stock(torch.cat(features, 1))

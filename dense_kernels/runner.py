@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from . import eligibility, leaves, paths, validation
 from .autograd import run_stage
 from .eligibility import Match, Reader
 from .stage import Stage
-from .structure import Composite, Dense, Ineligible, Step
+from .structure import Composite, Dense, Ineligible, Layers, Step
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -133,11 +134,24 @@ def _match(steps: Sequence[Step], x: Tensor) -> Match | None:
     try:
         if not isinstance(first, Dense):
             return Reader(x).tail(steps)
-        match = Reader(x).block(first._layers(), steps[1:])
+        layers, blocks = _joined_layers(steps)
+        match = Reader(x).block(layers, steps[len(blocks) :])
     except Ineligible:
         return None
-    paths.report(first, match.stage.options.backend)
-    return match
+    for block in blocks:
+        paths.report(block, match.stage.options.backend)
+    return match._replace(length=match.length + len(blocks))
+
+
+def _joined_layers(steps: Sequence[Any]) -> tuple[Layers, list[Dense]]:
+    """Consecutive blocks are one block: some models list layers that each return `cat([x, new])`."""
+    layers, blocks = steps[0]._layers(), [steps[0]]
+    for step in steps[1:]:
+        if not eligibility.is_open_block(step) or (more := step._layers())[1:] != layers[1:]:
+            break
+        layers = layers._replace(steps=layers.steps + more.steps)
+        blocks.append(step)
+    return layers, blocks
 
 
 def _execute(match: Match, x: Tensor, channels_last: bool) -> Tensor:

@@ -23,6 +23,7 @@ from .kernels.protocol import (
     as_features,
     as_matrix,
     is_channels_last,
+    is_matrix,
     statistics_dtype,
 )
 from .stage import UNIT_PARAMETERS, Span, Stage, Unit
@@ -47,7 +48,7 @@ class Signature(NamedTuple):
 
     @staticmethod
     def of(x: Tensor) -> "Signature":
-        return Signature(Grid(x.shape[0], x.shape[2:]), x.shape[1], x.dtype, is_channels_last(x))
+        return Signature(Grid(x.shape[0], x.shape[2:]), x.shape[1], x.dtype, is_matrix(x))
 
 
 def reads_in_place(stage: Stage, signature: Signature) -> bool:
@@ -268,7 +269,7 @@ class _Backward(_Pass):
         return self.input_gradient() if input_needed else None, gradients
 
     def incoming(self, dy: Tensor) -> Tensor:
-        if is_channels_last(dy):
+        if is_matrix(dy):
             return as_matrix(dy)
         rows = Grid(dy.shape[0], dy.shape[2:]).pixels
         out = _first(self.matrix(rows, dy.shape[1], dy.dtype), dy.shape[1])

@@ -79,6 +79,14 @@ def choose(device: torch.device, dtype: torch.dtype) -> str:
 choose._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
+def backend_class(name: str) -> type[Kernels]:
+    if name == "triton":
+        from .gpu.launch import TritonKernels
+
+        return TritonKernels
+    return CpuKernels if name == "cpu" else ReferenceKernels
+
+
 def run(name: str, device: torch.device, dtype: torch.dtype, work: Callable[[Kernels], Result]) -> Result:
     """Runs one pass with the backend's kernels, and their device current.
 
@@ -86,13 +94,11 @@ def run(name: str, device: torch.device, dtype: torch.dtype, work: Callable[[Ker
     the reference can start the pass again.
     """
     if name != "triton":
-        return work((CpuKernels if name == "cpu" else ReferenceKernels)(device, dtype))
-    from .gpu.launch import TritonKernels
-
+        return work(backend_class(name)(device, dtype))
     with torch.cuda.device(device if device.type == "cuda" else -1):
         try:
             if _forced or _verdicts.get((device, dtype), (name,))[0] == name:
-                return work(TritonKernels(device, dtype))
+                return work(backend_class(name)(device, dtype))
         except LaunchError as error:
             if _forced:
                 raise

@@ -165,8 +165,22 @@ def as_features(matrix: Tensor, grid: Grid) -> Tensor:
 
 
 def as_matrix(features: Tensor) -> Tensor:
-    """Features as a contiguous matrix: a view if they are channels-last."""
-    return features.movedim(1, -1).contiguous().flatten(0, -2)
+    """A matrix view of features for which `is_matrix` holds."""
+    return features.movedim(1, -1).view(-1, features.shape[1]) if features.numel() else features.new_empty(0, features.shape[1])
+
+
+def is_matrix(features: Tensor) -> bool:
+    """Whether features are channels-last, or some channels of channels-last features."""
+    if is_channels_last(features):
+        return True
+    step = features.stride(-1)
+    if features.stride(1) != 1 or step < features.shape[1]:
+        return False
+    for axis in (*range(features.dim() - 1, 1, -1), 0):
+        if features.shape[axis] > 1 and features.stride(axis) != step:
+            return False
+        step *= features.shape[axis]
+    return True
 
 
 def is_channels_last(features: Tensor) -> bool:

@@ -17,13 +17,16 @@ from .protocol import (
     Sink,
     Window,
     as_features,
-    as_matrix,
     statistics_dtype,
 )
 
 
 def _wide(x: Tensor) -> Tensor:
     return x.to(statistics_dtype(x.dtype))
+
+
+def _rows(features: Tensor) -> Tensor:
+    return features.movedim(1, -1).flatten(0, -2)
 
 
 def _rstd(norm: Norm) -> Tensor:
@@ -125,7 +128,7 @@ class ReferenceKernels:
         activated = as_features(_activate(x, norm).to(self.dtype), grid)
         with torch.autocast(self.device.type, enabled=False):
             y = torch.convolution(activated, weight.to(self.dtype), None, *_conv_geometry(weight))
-        out.copy_(_activate(as_matrix(y), then))
+        out.copy_(_activate(_rows(y), then))
         if moments is not None:
             self.moments(out, moments)
 
@@ -144,7 +147,7 @@ class ReferenceKernels:
         )
         if dweight is not None:
             dweight.copy_(dw)
-        _drain(as_matrix(g), x, activated, norm, sink)
+        _drain(_rows(g), x, activated, norm, sink)
 
     def pool(
         self, x: Tensor, norm: Norm, grid: Grid, window: Window, out: Tensor, argmax: Tensor | None
@@ -184,7 +187,7 @@ class ReferenceKernels:
             for place, tap in enumerate(_taps(g, window, pooled)):
                 tap.add_(upstream.where(as_features(argmax, pooled) == place, 0))
             g = pad(g, [-side for side in _padding(window)])
-        _drain(as_matrix(g), x, activated, norm, sink)
+        _drain(_rows(g), x, activated, norm, sink)
 
     def settle(self, gradient: Gradient, out: Tensor) -> None:
         out.copy_(_settled(gradient))

@@ -38,6 +38,15 @@ class Trial(NamedTuple):
     float32_buffer: bool = False
 
 
+_GRID = Grid(2, (9, 10))
+# DenseNet-121's layer shapes, so that a GPU's binaries are mostly ones that a model needs anyway.
+TRIALS = (
+    Trial(_GRID, 160, 128, (1, 1), Window(False, (2, 2), (2, 2), (0, 0))),
+    Trial(_GRID, 128, 32, (3, 3), Window(True, (3, 3), (2, 2), (1, 1)), accumulate=False),
+    Trial(_GRID, 72, 256, (1, 1), norm=False, accumulate=False, corrected=False),
+)
+
+
 class _Run:
     def __init__(self, kernels: Kernels, device: torch.device, dtype: torch.dtype, trial: Trial) -> None:
         self.kernels, self.device, self.dtype, self.trial = kernels, device, dtype, trial

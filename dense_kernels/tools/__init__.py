@@ -1,0 +1,1 @@
+"""The benchmark harness, the memory report, the self-check and the trainer."""

@@ -36,6 +36,11 @@ class Finding(NamedTuple):
     def passed(self) -> bool:
         return self.error <= self.allowed
 
+    @property
+    def ratio(self) -> float:
+        """Our error over stock's."""
+        return 2 * self.error / max(self.allowed, 1e-300)
+
 
 def as_stock(model: nn.Module) -> nn.Module:
     """A copy of one of our modules as a graph of stock modules, which nothing fuses."""

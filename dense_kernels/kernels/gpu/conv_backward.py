@@ -11,7 +11,7 @@ import triton.language as tl
 
 from .steps import (
     Block, Loose, Pointer, coordinates, kernel, load_norm, load_vector, normalise, operand, relu,
-    row_starts, settled, whole,
+    row_starts, settled, sides, whole,
 )
 
 
@@ -24,7 +24,7 @@ def _load_weights(weight: Block, columns: Block, inputs: Block, terms: Block, co
 
 @triton.jit
 def _load_spread(
-    gradient: Block, shape: Block, rows: Block, owned: Block, edges: Block, terms: Block,
+    gradient: Block, shape: Block, start: Block, owned: Block, edges: Block, terms: Block,
     dtype: tl.constexpr, ALIGN: tl.constexpr, OUTPUTS_ALIGN: tl.constexpr, TAPS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> Block:  # fmt: skip
@@ -32,7 +32,7 @@ def _load_spread(
     dy, values, stride, offset, slope, mean = gradient
     outputs, side_depth, side_height, side_width, height, width = shape
     output, mask = terms, owned[:, None]
-    offsets = row_starts(rows, stride, ALIGN)[:, None]
+    offsets = (tl.arange(0, owned.shape[0]) * whole(stride, ALIGN))[:, None]
     if TAPS:
         padded = whole(outputs, 8)
         tap, output = terms // padded, terms % padded
@@ -40,18 +40,19 @@ def _load_spread(
         dx = side_width // 2 - tap % side_width
         dh = side_height // 2 - tap // side_width % side_height
         dz = side_depth // 2 - tap // (side_width * side_height)
-        outside = _sides(dx < 0, dx > 0) | _sides(dh < 0, dh > 0) << 2 | _sides(dz < 0, dz > 0) << 4
+        outside = sides(dx < 0, dx > 0) | sides(dh < 0, dh > 0) << 2 | sides(dz < 0, dz > 0) << 4
         outside |= tl.where(tap < side_depth * side_height * side_width, 0, 64)
         mask &= ((edges | 64)[:, None] & outside[None, :]) == 0
-        offsets += row_starts((dz * height + dh) * width + dx, stride, ALIGN)[None, :]
+        offsets += (((dz * height + dh) * width + dx) * whole(stride, ALIGN))[None, :]
     offsets += output[None, :]
     mask &= (output < whole(outputs, ALIGN))[None, :]
     has_output = output < whole(outputs, OUTPUTS_ALIGN)
-    d = tl.load(dy + offsets, mask, 0)
+    top = row_starts(start, stride, ALIGN)
+    d = tl.load(dy + top + offsets, mask, 0)
     if values is not None:
         d = settled(
             d,
-            tl.load(values + offsets, mask, 0),
+            tl.load(values + top + offsets, mask, 0),
             load_vector(offset, output, has_output)[None, :],
             load_vector(slope, output, has_output)[None, :],
             load_vector(mean, output, has_output)[None, :],
@@ -60,11 +61,6 @@ def _load_spread(
     if OUTPUTS_ALIGN < ALIGN:  # the wide loads took in a neighbour's columns
         d = tl.where(has_output[None, :], d, 0)
     return operand(d, dtype, PRECISION)
-
-
-@triton.jit
-def _sides(low: Block, high: Block) -> Block:
-    return low.to(tl.int32) | high.to(tl.int32) << 1
 
 
 @triton.jit
@@ -77,7 +73,7 @@ def _store_weights(to: Block, dweight: Block, columns: Block, inputs: Block, ter
 @kernel
 def conv_backward(
     x: Pointer, x_stride: tl.int32, inputs: tl.int32,
-    mean: Loose, var: Loose, gamma: Loose, beta: Loose, eps: float,
+    mean: Loose, var: Loose, gamma: Loose, beta: Loose, eps: tl.float32,
     weight: Pointer, side_depth: tl.int32, side_height: tl.int32, side_width: tl.int32,
     pixels: tl.int32, depth: tl.int32, height: tl.int32, width: tl.int32,
     by_depth: tl.int64, by_height: tl.int64, by_width: tl.int64,
@@ -126,16 +122,19 @@ def conv_backward(
     dbeta = tl.zeros([COLUMNS], tl.float32)
     moment = tl.zeros([COLUMNS], tl.float32)
 
+    lanes = tl.arange(0, ROWS)
+    x_offsets = lanes[None, :] * whole(x_stride, X_ALIGN) + columns[:, None]
+    partial_offsets = lanes[None, :] * whole(partial_stride, X_ALIGN) + columns[:, None]
     first = group * run
     last = tl.minimum(first + run, pixels)
     for start in tl.range(first, last, ROWS, num_stages=STAGES):
-        rows = start + tl.arange(0, ROWS)
+        rows = start + lanes
         owned = rows < last
         _, z, y, at = coordinates(rows, depth, height, width, by_depth, by_height, by_width)
-        edges = _sides(at == 0, at == width - 1) | _sides(y == 0, y == height - 1) << 2
-        edges |= _sides(z == 0, z == depth - 1) << 4
+        edges = sides(at == 0, at == width - 1) | sides(y == 0, y == height - 1) << 2
+        edges |= sides(z == 0, z == depth - 1) << 4
         mask = in_row & owned[None, :]
-        values = tl.load(x + row_starts(rows, x_stride, X_ALIGN)[None, :] + columns[:, None], mask, 0)
+        values = tl.load(x + row_starts(start, x_stride, X_ALIGN) + x_offsets, mask, 0)
         a = values
         if mean is not None:
             before_relu = normalise(values, shift[:, None], scale[:, None], bias[:, None])
@@ -144,19 +143,19 @@ def conv_backward(
 
         g = tl.zeros([COLUMNS, ROWS], tl.float32)
         if RESIDENT or partial is None:
-            d = _load_spread(gradient, shape, rows, owned, edges, terms, dtype, DY_ALIGN, OUTPUTS_ALIGN, TAPS, PRECISION)
+            d = _load_spread(gradient, shape, start, owned, edges, terms, dtype, DY_ALIGN, OUTPUTS_ALIGN, TAPS, PRECISION)
             if RESIDENT:
                 g = tl.dot(w, tl.trans(d), g, input_precision=PRECISION)
             if dweights is not None:
                 dweight = tl.dot(a, d, dweight, input_precision=PRECISION)
             if MORE_TERMS > 0:
-                more_d = _load_spread(gradient, shape, rows, owned, edges, more_terms, dtype, DY_ALIGN, OUTPUTS_ALIGN, TAPS, PRECISION)
+                more_d = _load_spread(gradient, shape, start, owned, edges, more_terms, dtype, DY_ALIGN, OUTPUTS_ALIGN, TAPS, PRECISION)
                 g = tl.dot(more_w, tl.trans(more_d), g, input_precision=PRECISION)
                 if dweights is not None:
                     more_dweight = tl.dot(a, more_d, more_dweight, input_precision=PRECISION)
         else:
             for term in range(0, count, TERMS):
-                d = _load_spread(gradient, shape, rows, owned, edges, term + terms, dtype, DY_ALIGN, OUTPUTS_ALIGN, TAPS, PRECISION)
+                d = _load_spread(gradient, shape, start, owned, edges, term + terms, dtype, DY_ALIGN, OUTPUTS_ALIGN, TAPS, PRECISION)
                 w = _load_weights(weight, columns, inputs, term + terms, count)
                 g = tl.dot(w, tl.trans(d), g, input_precision=PRECISION)
 
@@ -166,7 +165,7 @@ def conv_backward(
                 dbeta += tl.sum(g, 1)
                 moment += tl.sum(g * (values.to(tl.float32) - shift[:, None]), 1)
                 g *= scale[:, None]
-            to = partial + row_starts(rows, partial_stride, X_ALIGN)[None, :] + columns[:, None]
+            to = partial + row_starts(start, partial_stride, X_ALIGN) + partial_offsets
             if ACCUMULATE:  # a neighbour's columns within the wide stores keep their values
                 g = tl.where(has_column[:, None], g, 0) + tl.load(to, mask, 0).to(tl.float32)
             tl.store(to, g, mask)
@@ -197,8 +196,8 @@ def _total(
 def finish_backward(
     dweights: Pointer, weight_groups: tl.int32, dweight: Loose, inputs: tl.int32, outputs: tl.int32,
     taps: tl.int32, input_stride: tl.int32, tap_stride: tl.int32,
-    sums: Pointer, sum_groups: tl.int32, var: Loose, gamma: Loose, eps: float,
-    dgamma: Loose, dbeta: Loose, offset: Loose, slope: Loose, per_pixel: float,
+    sums: Pointer, sum_groups: tl.int32, var: Loose, gamma: Loose, eps: tl.float32,
+    dgamma: Loose, dbeta: Loose, offset: Loose, slope: Loose, per_pixel: tl.float32,
     GROUPS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Adds up partial sums in a fixed order, into the gradients and the correction of a `Sink`.

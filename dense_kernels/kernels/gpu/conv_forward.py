@@ -1,20 +1,28 @@
 """The fused BN-ReLU-Conv forward kernel."""
 
+import triton
 import triton.language as tl
 
 from .steps import (
-    Loose, Pointer, coordinates, kernel, load_norm, normalise, operand, relu, row_starts, whole,
+    Block, Loose, Pointer, coordinates, kernel, load_norm, normalise, operand, relu, row_starts, sides, store_moments, whole,
 )
+
+
+@triton.jit
+def _product(a: Block, b: Block, sums: Block, TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr) -> Block:
+    if TRANSPOSED:
+        a, b = tl.trans(b), tl.trans(a)
+    return tl.dot(a, b, sums, input_precision=PRECISION)
 
 
 @kernel
 def conv_forward(
     x: Pointer, x_stride: tl.int32, inputs: tl.int32,
-    mean: Pointer, var: Pointer, gamma: Pointer, beta: Pointer, eps: float,
+    mean: Pointer, var: Pointer, gamma: Pointer, beta: Pointer, eps: tl.float32,
     weight: Pointer, side_depth: tl.int32, side_height: tl.int32,
     pixels: tl.int32, depth: tl.int32, height: tl.int32, width: tl.int32,
     by_depth: tl.int64, by_height: tl.int64, by_width: tl.int64,
-    then_mean: Loose, then_var: Loose, then_gamma: Loose, then_beta: Loose, then_eps: float,
+    then_mean: Loose, then_var: Loose, then_gamma: Loose, then_beta: Loose, then_eps: tl.float32,
     out: Pointer, out_stride: tl.int32, outputs: tl.int32, partials: Pointer, run: tl.int32,
     X_ALIGN: tl.constexpr, INPUTS_ALIGN: tl.constexpr, OUT_ALIGN: tl.constexpr,
     LINES: tl.constexpr, SHIFT: tl.constexpr, PRECISION: tl.constexpr,
@@ -42,30 +50,37 @@ def conv_forward(
     first = group * run
     last = tl.minimum(first + run, pixels)
 
-    centre = tl.zeros([COLUMNS], tl.float32)
+    # Offsets within a tile are 32-bit and never change; each step only moves a scalar base.
+    x_offsets = lanes[:, None] * whole(x_stride, X_ALIGN) + tl.arange(0, TERMS)[None, :]
+    weight_offsets = columns[None, :] * weight_stride + tl.arange(0, TERMS)[:, None]
+    # With outputs down the product's rows, a channel's sums stay within a thread.
+    TRANSPOSED: tl.constexpr = COLUMNS >= 64
+
+    pivot = tl.zeros([COLUMNS], tl.float32)
+    total = tl.zeros([COLUMNS], tl.float32)
     squares = tl.zeros([COLUMNS], tl.float32)
     for start in range(first, last, ROWS - 2 * SHIFT):
         rows = start - SHIFT + lanes
         exists = (rows >= 0) & (rows < pixels)
         _, z, y, at = coordinates(rows, depth, height, width, by_depth, by_height, by_width)
-        sums = tl.zeros([ROWS, COLUMNS], tl.float32)
-        left = tl.zeros([ROWS, COLUMNS], tl.float32)
-        right = tl.zeros([ROWS, COLUMNS], tl.float32)
-        row_pointers = x + row_starts(rows, x_stride, X_ALIGN)
+        edges = sides(y == 0, y == height - 1) | sides(z == 0, z == depth - 1) << 2
+        edges = tl.where(exists, edges, 16)
+        sums = tl.zeros([COLUMNS, ROWS] if TRANSPOSED else [ROWS, COLUMNS], tl.float32)
+        left, right = sums, sums
         for step in range(lines * blocks):
-            line, block, readable, neighbours = 0, step, exists, row_pointers
+            line, block, readable, top = 0, step, exists, start - SHIFT
             if LINES:
                 block = tl.where(lines == 3, step // 3, step // 9)
                 line = step - block * lines
                 dz = tl.where(side_height == 3, line // 3, line) - side_depth // 2
                 dy = tl.where(side_height == 3, line % 3 - 1, 0)
-                readable &= (z + dz).to(tl.uint32) < depth.to(tl.uint32)
-                readable &= (y + dy).to(tl.uint32) < height.to(tl.uint32)
-                neighbours += row_starts((dz * height + dy) * width, x_stride, X_ALIGN)
+                readable = (edges & (sides(dy < 0, dy > 0) | sides(dz < 0, dz > 0) << 2 | 16)) == 0
+                top += (dz * height + dy) * width
             terms = block * TERMS + tl.arange(0, TERMS)
             has_term = terms < whole(inputs, INPUTS_ALIGN)
             in_row = (terms < whole(inputs, X_ALIGN))[None, :]
-            a = tl.load(neighbours[:, None] + terms[None, :], readable[:, None] & in_row, 0)
+            corner = x + (row_starts(top, x_stride, X_ALIGN) + block * TERMS)
+            a = tl.load(corner + x_offsets, readable[:, None] & in_row, 0)
             if mean is not None:
                 shift, scale, bias = load_norm(mean, var, gamma, beta, eps, terms, has_term)
                 a = relu(normalise(a, shift[None, :], scale[None, :], bias[None, :]))
@@ -75,15 +90,16 @@ def conv_forward(
                 a = tl.where(has_term[None, :], a, 0)
             a = operand(a, weight.dtype.element_ty, PRECISION)
 
-            taps = weight + line * (1 + 2 * SHIFT) * tap_stride
-            taps += columns[None, :] * weight_stride + terms[:, None]
+            tap = weight + (line * (1 + 2 * SHIFT) * tap_stride + block * TERMS)
             has_weight = (terms < weight_stride)[:, None] & has_column[None, :]
-            b = tl.load(taps + SHIFT * tap_stride, has_weight, 0)
-            sums = tl.dot(a, b, sums, input_precision=PRECISION)
+            b = tl.load(tap + SHIFT * tap_stride + weight_offsets, has_weight, 0)
+            sums = _product(a, b, sums, TRANSPOSED, PRECISION)
             if SHIFT:
-                left = tl.dot(a, tl.load(taps, has_weight, 0), left, input_precision=PRECISION)
-                b = tl.load(taps + 2 * tap_stride, has_weight, 0)
-                right = tl.dot(a, b, right, input_precision=PRECISION)
+                left = _product(a, tl.load(tap + weight_offsets, has_weight, 0), left, TRANSPOSED, PRECISION)
+                b = tl.load(tap + 2 * tap_stride + weight_offsets, has_weight, 0)
+                right = _product(a, b, right, TRANSPOSED, PRECISION)
+        if TRANSPOSED:
+            sums, left, right = tl.trans(sums), tl.trans(left), tl.trans(right)
 
         owned = rows < last
         if SHIFT:
@@ -101,16 +117,13 @@ def conv_forward(
         to = out + row_starts(rows, out_stride, OUT_ALIGN)[:, None] + columns[None, :]
         tl.store(to, stored, owned[:, None] & has_column[None, :])
 
-        if partials is not None:  # Chan's merge of this tile into the earlier ones
-            seen = (start - first) * 1.0
-            count = tl.minimum(ROWS - 2 * SHIFT, last - start) * 1.0
-            values = tl.where(owned[:, None], stored.to(tl.float32), 0)
-            tile_mean = tl.div_rn(tl.sum(values, 0), count)
-            deviations = tl.where(owned[:, None], values - tile_mean[None, :], 0)
-            delta = tile_mean - centre
-            share = tl.div_rn(count, seen + count)
-            centre += delta * share
-            squares += tl.sum(deviations * deviations, 0) + delta * (delta * (seen * share))
+        if partials is not None:
+            # Deviations from the first row: plain squares would drown a small spread in a large mean.
+            values = stored.to(tl.float32)
+            if start == first:
+                pivot = tl.sum(tl.where((lanes == SHIFT)[:, None], values, 0), 0)
+            deviations = tl.where(owned[:, None], values - pivot[None, :], 0)
+            total += tl.sum(deviations, 0)
+            squares += tl.sum(deviations * deviations, 0)
     if partials is not None:
-        tl.store(partials + 2 * group * outputs + columns, centre, has_column)
-        tl.store(partials + (2 * group + 1) * outputs + columns, squares, has_column)
+        store_moments(partials, group, outputs, columns, has_column, last - first, pivot, total, squares)

@@ -21,6 +21,8 @@ from .tiles import ceil_div, run_length
 
 _NO_NORM = (None, None, None, None, 0.0)
 _PACK_SLOTS = 64
+# Above this many rows, a launch that settles dy once costs less than settling it for each tap.
+_SETTLE_APART = 1 << 14
 _PASS_ELEMENTS = 2048  # in a tile of a kernel that multiplies nothing
 
 
@@ -170,12 +172,15 @@ class TritonKernels(ReferenceKernels):
         outputs, sides = weight.shape[0], three_axes(weight.shape[2:])
         taps, padded = math.prod(sides), ceil_div(outputs, 8) * 8
         table = tiles.table_for(self.card, self.dtype, x.dtype)
-        fused = table.fused_spatial if taps > 1 else table.fused_pointwise
+        spatial = table.fused_spatial if pixels > _SETTLE_APART else table.settling_spatial
+        fused = spatial if taps > 1 else table.fused_pointwise
         resident = tiles.resident_terms(taps * padded, fused.terms)
-        if dy.correction is not None and (taps > 1 or not resident):  # or each use would settle it again
+        if dy.correction is not None and (not resident or (taps > 1 and pixels > _SETTLE_APART)):
             settled = self.empty(pixels, padded, self.dtype)[:, :outputs]
             self.settle(dy, settled)
             dy = Gradient(settled)
+        if taps > 1 and dy.partial.stride(0) * (2 * math.prod(grid.sizes[1:]) + 256) >= 2**31:
+            raise LaunchError("a pixel's neighbours are more than 2**31 elements apart")
         tile = fused if resident else table.split
         terms, more_terms = resident or (tile.terms, 0)
         columns = tile.columns if inputs > 64 else min(tile.columns, 64)
@@ -184,7 +189,7 @@ class TritonKernels(ReferenceKernels):
         def pass_over_x(partial: Tensor | None, wants_dweight: bool) -> tuple[Any, Any, int]:
             across = ceil_div(inputs, columns) * (ceil_div(taps * padded, terms) if partial is None else 1)
             # Each group's share of dweight is written and read again, so there is one wave of them.
-            wave = self.card.processors * (1 if resident and columns > 64 else 2)
+            wave = self.card.processors * 8 // tile.warps
             most = max(wave // across, 1) if wants_dweight else ceil_div(4 * wave, across)
             run = run_length(pixels, tile.rows, most, ceil_div(self.card.processors, across))
             groups = ceil_div(pixels, run)
@@ -201,7 +206,7 @@ class TritonKernels(ReferenceKernels):
                 TAPS=taps > 1, ACCUMULATE=sink.accumulate and partial is not None, RESIDENT=bool(resident),
                 PRECISION=self.precision, ROWS=tile.rows, COLUMNS=columns, TERMS=terms, MORE_TERMS=more_terms,
                 STAGES=tile.stages if resident or partial is None else 1,
-                num_warps=tile.warps if columns == tile.columns else 4, num_stages=tile.stages,
+                num_warps=tile.warps, num_stages=tile.stages,
             )  # fmt: skip
             return sums, dweights, groups
 

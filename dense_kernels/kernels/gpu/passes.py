@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from .steps import Loose, Pointer, kernel, load_vector, operand, row_starts, settled, whole
+from .steps import Loose, Pointer, kernel, load_vector, operand, row_starts, settled, store_moments, whole
 
 
 @kernel
@@ -29,10 +29,7 @@ def partial_moments(
         deviations = tl.where(owned, values.to(tl.float32) - pivot[None, :], 0)
         total += deviations
         squares += deviations * deviations
-    summed = tl.sum(total, 0)
-    shift = summed / (last - first)
-    tl.store(partials + 2 * group * channels + columns, pivot + shift, has_column)
-    tl.store(partials + (2 * group + 1) * channels + columns, tl.sum(squares, 0) - summed * shift, has_column)
+    store_moments(partials, group, channels, columns, has_column, last - first, pivot, tl.sum(total, 0), tl.sum(squares, 0))
 
 
 @kernel
@@ -97,7 +94,7 @@ def pack_shape(outputs: int, inputs: int, taps: int, channels_last: bool) -> int
 
 @kernel
 def pack_weights(
-    like: Loose, addresses: tuple[int, ...], shapes: tuple[int, ...], offsets: tuple[int, ...],
+    like: Loose, addresses: tl.tuple, shapes: tl.tuple, offsets: tl.tuple,
     packed: Pointer, PRECISION: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Packs up to SLOTS weights of `like`'s dtype in one launch; axis 1 of the grid picks one.

@@ -10,7 +10,7 @@ from .steps import (
 @kernel
 def pool_forward(
     x: Pointer, x_stride: tl.int32, channels: tl.int32,
-    mean: Loose, var: Loose, gamma: Loose, beta: Loose, eps: float,
+    mean: Loose, var: Loose, gamma: Loose, beta: Loose, eps: tl.float32,
     depth: tl.int32, height: tl.int32, width: tl.int32,
     size_z: tl.int32, size_y: tl.int32, size_x: tl.int32,
     step_z: tl.int32, step_y: tl.int32, step_x: tl.int32,
@@ -59,7 +59,7 @@ def pool_forward(
 @kernel
 def pool_backward(
     x: Pointer, x_stride: tl.int32, channels: tl.int32,
-    mean: Loose, var: Loose, gamma: Loose, beta: Loose, eps: float,
+    mean: Loose, var: Loose, gamma: Loose, beta: Loose, eps: tl.float32,
     out_depth: tl.int32, out_height: tl.int32, out_width: tl.int32,
     size_z: tl.int32, size_y: tl.int32, size_x: tl.int32,
     step_z: tl.int32, step_y: tl.int32, step_x: tl.int32,

@@ -6,14 +6,15 @@ divide it. Row numbers are 32-bit, and offsets 64-bit.
 """
 
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Any, TypeAlias
 
 import triton
 import triton.language as tl
 
-Block = Any  # a value inside a kernel
-Pointer = Any  # a tensor or None; 16-byte alignment is specialised on
-Loose = Annotated[Any, "its alignment is not worth a binary"]
+# Triton evaluates annotations, and accepts only its own types there.
+Block: TypeAlias = tl.tensor  # a value inside a kernel
+Pointer: TypeAlias = tl.tensor  # a tensor or None; its 16-byte alignment is specialised on
+Loose: TypeAlias = tl.pointer_type  # the same, but its alignment is not worth a binary
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -101,3 +102,20 @@ def operand(x: Block, dtype: tl.constexpr, PRECISION: tl.constexpr) -> Block:
 @triton.jit
 def settled(partial: Block, values: Block, offset: Block, slope: Block, mean: Block) -> Block:
     return partial.to(tl.float32) - offset - (values.to(tl.float32) - mean) * slope
+
+
+@triton.jit
+def sides(low: Block, high: Block) -> Block:
+    """Two bits for an axis. A pixel's edges and a tap's direction share one if the tap is outside."""
+    return low.to(tl.int32) | high.to(tl.int32) << 1
+
+
+@triton.jit
+def store_moments(
+    partials: Block, group: Block, channels: Block, columns: Block, mask: Block, count: Block,
+    pivot: Block, total: Block, squares: Block,
+) -> None:
+    """Writes a group's mean and squared deviations, from its sums of deviations from `pivot`."""
+    shift = total / count
+    tl.store(partials + 2 * group * channels + columns, pivot + shift, mask)
+    tl.store(partials + (2 * group + 1) * channels + columns, squares - total * shift, mask)

@@ -28,6 +28,7 @@ class Table(NamedTuple):
     spatial: tuple[Tile, ...]
     fused_pointwise: Tile  # backward in one launch; `terms` is the most that fit
     fused_spatial: Tile
+    settling_spatial: Tile  # as fused_spatial, for few rows; it settles dy itself
     split: Tile  # backward in two launches
 
 
@@ -36,10 +37,11 @@ _SMALL_SPATIAL = (Tile(32, 32, 64, 4, 3), Tile(16, 16, 64, 2, 3))
 
 TABLES = {
     "hopper": Table(
-        pointwise=(Tile(128, 128, 32, 8, 4), *_SMALL_POINTWISE),
+        pointwise=(Tile(128, 128, 64, 8, 3), *_SMALL_POINTWISE),
         spatial=(Tile(128, 32, 64, 8, 3), *_SMALL_SPATIAL),
         fused_pointwise=Tile(32, 128, 192, 8, 3),
-        fused_spatial=Tile(32, 128, 288, 8, 3),
+        fused_spatial=Tile(16, 128, 288, 8, 3),
+        settling_spatial=Tile(16, 64, 288, 8, 3),
         split=Tile(64, 64, 64, 4, 3),
     ),
     "other": Table(
@@ -47,6 +49,7 @@ TABLES = {
         spatial=(Tile(128, 32, 32, 8, 3), *_SMALL_SPATIAL),
         fused_pointwise=Tile(32, 64, 192, 8, 2),
         fused_spatial=Tile(16, 64, 288, 8, 2),
+        settling_spatial=Tile(16, 64, 288, 8, 2),
         split=Tile(64, 64, 32, 4, 2),
     ),
     "float32": Table(
@@ -54,6 +57,7 @@ TABLES = {
         spatial=(Tile(64, 32, 32, 4, 3), Tile(16, 16, 32, 2, 3)),
         fused_pointwise=Tile(32, 64, 128, 8, 2),
         fused_spatial=Tile(32, 64, 0, 8, 2),
+        settling_spatial=Tile(32, 64, 0, 8, 2),
         split=Tile(32, 64, 32, 4, 2),
     ),
 }

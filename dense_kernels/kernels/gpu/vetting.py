@@ -4,16 +4,8 @@ import importlib.util
 
 import torch
 
-from ..protocol import Grid, Kernels, Window
-from ..trial import Trial, disagreements
-
-_GRID = Grid(2, (9, 10))
-# DenseNet-121's layer shapes, so that these binaries are mostly ones that a model needs anyway.
-TRIALS = (
-    Trial(_GRID, 160, 128, (1, 1), Window(False, (2, 2), (2, 2), (0, 0))),
-    Trial(_GRID, 128, 32, (3, 3), Window(True, (3, 3), (2, 2), (1, 1)), accumulate=False),
-    Trial(_GRID, 72, 256, (1, 1), norm=False, accumulate=False, corrected=False),
-)
+from ..protocol import Kernels
+from ..trial import TRIALS, disagreements
 
 
 def find_fault(device: torch.device, dtype: torch.dtype) -> str:

@@ -1,0 +1,1 @@
+"""Turns the DenseNets of other libraries into fused ones, and back."""

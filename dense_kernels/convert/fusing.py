@@ -1,0 +1,106 @@
+"""Converts the DenseNet parts of any model, in place."""
+
+import itertools
+import re
+import warnings
+from typing import TypeVar
+
+from torch import nn
+
+from .. import leaves
+from ..modules import DenseLayer
+from ..structure import Dense, Described, Ineligible, Step
+from .classes import Converted, ConvertedBlock, ConvertedComposite, converted_class
+from .recipes import Recipe, block_recipe, composite_recipe, spelling
+
+Model = TypeVar("Model", bound=nn.Module)
+_Conversions = dict[nn.Module, tuple[type[Converted], Recipe | None]]
+
+
+def fuse(model: Model, *, memory_efficient: bool = False) -> Model:
+    """Converts every dense block, transition, stem and head inside `model`, and returns `model`.
+
+    Only classes change: parameters, buffers, hooks, attribute paths and `state_dict` keys stay.
+    A module is converted only if following its `forward` shows that it computes such a part.
+    `explain` says why any other was left alone.
+    """
+    unfuse(model)
+    conversions: _Conversions = {}
+    _plan_blocks(model, conversions, memory_efficient)
+    has_blocks = bool(conversions) or any(isinstance(module, Dense) for module in model.modules())
+    _plan_composites(model, conversions, has_blocks)
+    for module, (kind, recipe) in conversions.items():
+        module.__class__ = converted_class(kind, type(module))
+        module.__dict__["_recipe"] = recipe
+    for module in model.modules():
+        if memory_efficient and isinstance(module, DenseLayer):
+            module.memory_efficient = True
+    if not any(isinstance(module, Described) for module in model.modules()):
+        warnings.warn(
+            f"fuse() converted nothing in this {type(model).__name__}; "
+            "dense_kernels.explain(model, input) says why",
+            stacklevel=2,
+        )
+    return model
+
+
+def unfuse(model: Model) -> Model:
+    """Gives every module that `fuse` converted its own class again, and returns `model`."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, got a {type(model).__name__}")
+    converted = [module for module in model.modules() if isinstance(module, Converted)]
+    for module in converted:
+        if "_original" not in vars(type(module)):
+            raise TypeError(f"another tool has made a converted module a {type(module).__name__}; undo that first")
+    for module in converted:
+        module.__class__ = module._original  # type: ignore[assignment]
+        module.__dict__.pop("_recipe", None)
+    return model
+
+
+def looks_dense(module: nn.Module) -> bool:
+    """Whether users would call it a dense block. This decides what is reported, not what is fused."""
+    if re.search("dense_?block", type(module).__name__, re.IGNORECASE):
+        return True
+    layers = [[m for m in child.modules() if isinstance(m, leaves.CONVS)] for child in module.children()]
+    return (
+        len(layers) > 1
+        and all(layers)
+        and all(b[0].in_channels == a[0].in_channels + a[-1].out_channels for a, b in itertools.pairwise(layers))
+    )
+
+
+def _plan_blocks(module: nn.Module, conversions: _Conversions, memory_efficient: bool) -> None:
+    if isinstance(module, Described) and not isinstance(module, Dense):
+        for child in module.children():
+            _plan_blocks(child, conversions, memory_efficient)
+    if isinstance(module, Described) or not module._modules:
+        return
+    try:
+        conversions[module] = ConvertedBlock, block_recipe(module)._replace(memory_efficient=memory_efficient)
+    except Ineligible:
+        for child in () if looks_dense(module) else module.children():
+            _plan_blocks(child, conversions, memory_efficient)
+
+
+def _plan_composites(module: nn.Module, conversions: _Conversions, has_blocks: bool) -> list[Step]:
+    """Plans from the leaves up, and returns the module's steps as far as they are known."""
+    if isinstance(module, Dense) or module in conversions or looks_dense(module) or not module._modules or leaves.norm_kind(module):
+        return [module]
+    inner = {child: _plan_composites(child, conversions, has_blocks) for child in module.children()}
+    if isinstance(module, Described):
+        return [module]
+    recipe: Recipe | None = None
+    own: list[Step] = list(module._modules.values())  # type: ignore[arg-type]
+    try:
+        if "forward" in module.__dict__ or type(module).forward is not nn.Sequential.forward:
+            recipe = composite_recipe(module)
+            own = recipe.resolve(module)[0][0]
+    except Ineligible:
+        return [module]
+    steps = [step for each in own for step in inner.get(each, [each])]  # type: ignore[arg-type]
+    holds_block = any(isinstance(step, Dense) or step in conversions for step in steps)
+    # Beside dense blocks: any stem, transition or head. Without them, only a transition proper.
+    if holds_block or re.search("NR[CAMG]|G" if has_blocks else "^NRCD?A$", spelling(steps)):
+        conversions[module] = ConvertedComposite, recipe
+    return steps
