@@ -84,7 +84,6 @@ def print_table() -> None:
 
 
 def compile_faults(precision: str, card: int) -> list[str]:
-    """A binary whose shared memory does not fit the card raises, as its launch would."""
     faults = []
     for name in MODELS:
         binaries = _binaries(step(name, precision, card))
@@ -93,9 +92,11 @@ def compile_faults(precision: str, card: int) -> list[str]:
         if len(binaries) > MOST_BINARIES:
             faults.append(f"{label}: {len(binaries)} binaries")
         for each in binaries:
+            if (shared := each.binary.metadata.shared) > CARDS[card][1]:
+                faults.append(f"{label}: {counts.kind(each)} needs {shared} bytes of shared memory")
             if (precision, card) == ("bf16", 90) and each.name in counts.HOT_KERNELS:
                 code = counts.inspect(each.binary)
-                if code.spill_bytes or not code.tensor_cores or not (code.wide_loads or name == "bc-100-12"):
+                if code.spill_bytes or not code.tensor_cores or not ((code.wide_loads and code.wide_stores) or name == "bc-100-12"):
                     faults.append(f"{label}: {counts.kind(each)} has {code}")
     return faults
 
@@ -129,21 +130,22 @@ def check(precisions: list[str], cards: list[int]) -> int:
 
 
 def print_host_time() -> None:
-    """Eager runs the same operators on the CPU, but with tensors too small for their work to count."""
+    """Both run DenseNet-121's 58 layers one channel wide, so that eager's arithmetic hardly counts."""
     torch.set_num_threads(1)
     x = torch.randn(2, 3, 32, 32).contiguous(memory_format=torch.channels_last)
 
-    def train(model: nn.Module) -> None:
-        model.zero_grad()
+    def train(model: nn.Module, parameters: list[nn.Parameter]) -> None:
+        for parameter in parameters:
+            parameter.grad = None
         with PRECISIONS["bf16"].autocast("cpu"):
             y = model(x)
         y.sum().backward()
 
-    steps = {
-        "dense-kernels": functools.partial(train, dk.densenet121(num_classes=2)),
-        "eager": functools.partial(train, torchvision.models.DenseNet(1, num_init_features=2, bn_size=1, num_classes=2)),
-    }
-    with offline_card(90), torch.backends.mkldnn.flags(enabled=False):
+    steps = {}
+    for name, cls in (("dense-kernels", dk.DenseNet), ("eager", torchvision.models.DenseNet)):
+        model = cls(1, num_init_features=2, bn_size=1, num_classes=2)
+        steps[name] = functools.partial(train, model, list(model.parameters()))
+    with offline_card(90), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
         rounds = [{name: timeit.timeit(run, number=1) for name, run in steps.items()} for _ in range(40)]
     for name in steps:
         print(f"{name}: {min(times[name] for times in rounds) * 1e3:.1f} ms")

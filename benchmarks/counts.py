@@ -24,6 +24,7 @@ class Code(NamedTuple):
     spill_bytes: int
     tensor_cores: bool
     wide_loads: bool  # every load of a 16-bit matrix is 128 bits wide
+    wide_stores: bool
     depths: tuple[int, ...]  # instructions outside the loops that multiply, within one, and so on
 
 
@@ -48,7 +49,7 @@ def inspect(binary: Any) -> Code:
         depths[sum(first <= at <= last for first, last in loops.items())] += "NOP" not in line
     loads = [line for _, line in listing if re.search(r"\bLDG", line) and "LDGDEPBAR" not in line]
     wide = any(".128" in line for line in loads) and not any(re.search(r"\.[US]16", line) for line in loads)
-    return Code(usage["REG"], usage["STACK"], bool(products), wide, tuple(depths))
+    return Code(usage["REG"], usage["STACK"], bool(products), wide, "STG.E.128" in text, tuple(depths))
 
 
 def traffic(launch: Launch) -> int:

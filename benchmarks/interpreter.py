@@ -5,6 +5,7 @@ maximum that drops it, and writes out of bounds in silence. `TRITON_INTERPRET=1`
 before Triton is imported.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
+
+from dense_kernels.kernels.gpu import launch
 
 _extents: list[tuple[int, int]] = []
 
@@ -57,12 +60,13 @@ def _store(original: Any, builder: Any, pointers: Any, value: Any, mask: Any, *r
     return original(builder, pointers, value, mask, *rest)
 
 
-def _note_tensors(original: Any, executor: Any, args: Any, kwargs: Any) -> Any:
-    storages = [arg.untyped_storage() for arg in args if isinstance(arg, torch.Tensor)]
-    # The kernel that packs weights takes addresses, whose extents are not known here.
-    known = not any(isinstance(arg, tuple) for arg in args)
-    _extents[:] = [(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages if known]
-    return original(executor, args, kwargs)
+@dataclass
+class _Pointer:
+    address: int
+    dtype: torch.dtype
+
+    def data_ptr(self) -> int:
+        return self.address
 
 
 def _index_by_item(original: Any, tensor: Any, *rest: Any) -> None:
@@ -75,7 +79,31 @@ def install() -> None:
     _wrap(InterpreterBuilder, "cast_impl", _cast)
     _wrap(InterpreterBuilder, "create_masked_load", _load)
     _wrap(InterpreterBuilder, "create_masked_store", _store)
-    _wrap(GridExecutor, "_init_args_hst", _note_tensors)
+    # The memory is the host's already.
+    GridExecutor._init_args_hst = lambda executor, args, kwargs: (args, kwargs)
+    GridExecutor._restore_args_dev = lambda *_: None
     _wrap(interpreter, "_patch_lang_tensor", _index_by_item)
     InterpreterBuilder.create_maxnumf = lambda builder, a, b: builder.binary_op(a, b, np.fmax)
     np.seterr(all="ignore")  # masked lanes hold anything
+    launch.compiled = _interpreted
+
+
+def _interpreted(kernel: Any, programs: tuple[int, ...], args: Any, constants: dict[str, Any]) -> Any:
+    """As `launch.compiled`. The interpreter needs each address to come with its dtype."""
+    extents = {
+        at: (arg.dtype, arg.untyped_storage().nbytes(), arg.storage_offset() * arg.itemsize)
+        for at, arg in enumerate(args)
+        if isinstance(arg, torch.Tensor)
+    }
+
+    def start(*values: Any) -> None:
+        tensors = list(values)
+        _extents.clear()
+        for at, (dtype, size, offset) in extents.items():
+            tensors[at] = _Pointer(values[at], dtype)
+            _extents.append((values[at] - offset, values[at] - offset + size))
+        if any(isinstance(value, tuple) for value in values):  # addresses of unknown extent
+            _extents.clear()
+        kernel[programs](*tensors, **constants)
+
+    return start

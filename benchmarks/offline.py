@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.backends.compiler import GPUTarget
 
 import dense_kernels as dk
+from dense_kernels.kernels import tape
 from dense_kernels.kernels.gpu import copies, launch, tiles
 from dense_kernels.tools.precision import Precision
 
@@ -64,7 +65,7 @@ class OfflineDriver:
         return GPUTarget("cuda", self.capability, 32)
 
     def get_device_properties(self, device: int) -> dict[str, int]:
-        return {"max_shared_mem": CARDS[self.capability][1]}
+        return {"max_shared_mem": 1 << 30}  # the report compares, and names the kernel
 
     def load_binary(self, *_: object) -> tuple[int, ...]:
         return 1, 1, 0, 0, 1024
@@ -77,7 +78,7 @@ class OfflineDriver:
 
 
 @contextlib.contextmanager
-def offline_card(capability: int, submit: Callable[..., None] = lambda *_: None) -> Iterator[None]:
+def offline_card(capability: int) -> Iterator[None]:
     """Within this context, models on the CPU make the launches that they would on that card."""
     triton.runtime.driver.set_active(OfflineDriver(capability))
     card = tiles.Card(capability, CARDS[capability][0])
@@ -86,7 +87,7 @@ def offline_card(capability: int, submit: Callable[..., None] = lambda *_: None)
         mock.patch.object(tiles, "card_of", lambda _: card),
         mock.patch.object(launch, "allows_tf32", lambda _: True),
         mock.patch.object(copies, "available", lambda _: True),
-        mock.patch.object(copies, "submit", submit),
+        mock.patch.object(copies, "submit", lambda *_: None),
     ):
         yield
 
@@ -131,11 +132,12 @@ def record(
     """Every launch of one step on a channels-last input. The model's values become garbage."""
     launches: list[Launch] = []
 
-    def note(kernel: Any, grid: tuple[int, ...], *args: object, **constants: object) -> None:
-        binary = kernel[grid](*args, **constants) if compiled else None
+    def note(kernel: Any, grid: tuple[int, ...], args: Any, constants: dict[str, Any]) -> Any:
+        binary = kernel.warmup(*args, grid=grid, **constants) if compiled else None
         named = dict(zip(kernel.arg_names, args, strict=False)) | constants
         arguments = {k: Footprint.of(v) if isinstance(v, Tensor) else v for k, v in named.items()}
         launches.append(Launch(kernel.__name__, grid, arguments, binary))
+        return lambda *_: None
 
     def note_copy(original: Callable[..., None], *args: Any) -> None:
         arguments = {str(i): Footprint.of(t) for i, t in enumerate(args) if isinstance(t, Tensor)}
@@ -146,7 +148,8 @@ def record(
     x = torch.empty(shape, dtype=precision.parameters, memory_format=torch.channels_last)
     with (
         offline_card(capability),
-        mock.patch.object(launch, "launch", note),
+        mock.patch.object(launch, "compiled", note),
+        mock.patch.object(tape, "run", lambda plan, tensors, work: work()),
         mock.patch.object(copies, "append", functools.partial(note_copy, copies.append)),
         mock.patch.object(copies, "export", functools.partial(note_copy, copies.export)),
         mock.patch.object(torch._C, "_len_torch_dispatch_stack", lambda: 0),  # or nothing would fuse

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import kernels, operators, running, schedule
+from . import operators, passes, running
 from .errors import InputError
 from .kernels.protocol import as_features
+from .kernels.tape import Tensors
 from .replay import replay
 from .running import Running
-from .schedule import Saved, Signature
-from .stage import UNIT_PARAMETERS, UNIT_TENSORS, Stage
+from .schedule import Signature
+from .stage import Stage
 
 
 def run_stage(stage: Stage, x: Tensor, buffers: Sequence[Running | None]) -> Tensor:
@@ -21,24 +22,17 @@ def run_stage(stage: Stage, x: Tensor, buffers: Sequence[Running | None]) -> Ten
         y, moments = operators.call(stage, x)
         running.update(stage, x, moments, buffers)
         return y
-    if torch.is_grad_enabled():
-        tensors = stage.tensors()
-        if x.requires_grad or any(t is not None and t.requires_grad for t in tensors):
-            anchor = _Anchor.apply(x) if x.requires_grad else None  # type: ignore[no-untyped-call]
-            y = _StageFunction.apply(stage, buffers, anchor, x, *tensors)  # type: ignore[no-untyped-call]
-            return y
-    return _forward(stage, x, buffers, save=False)[0]
+    tensors = stage.tensors()
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *tensors)):
+        anchor = _Anchor.apply(x) if x.requires_grad else None  # type: ignore[no-untyped-call]
+        return _StageFunction.apply(stage, buffers, anchor, x, *tensors)  # type: ignore[no-untyped-call,no-any-return]
+    return _forward(stage, x, tensors, buffers, save=False)[0]
 
 
-def _forward(
-    stage: Stage, x: Tensor, buffers: Sequence[Running | None], save: bool
-) -> tuple[Tensor, Saved]:
-    y, saved = kernels.run(
-        stage.options.backend, x.device, stage.options.dtype,
-        lambda backend: schedule.forward(stage, x, backend, save=save),
-    )
-    running.update(stage, x, saved.moments, buffers)
-    return y, saved
+def _forward(stage: Stage, x: Tensor, tensors: Tensors, buffers: Sequence[Running | None], save: bool) -> Any:
+    results: Any = passes.forward(stage.outline(), x, tensors, save)
+    running.update(stage, x, results[1], buffers)
+    return results
 
 
 class _Anchor(torch.autograd.Function):
@@ -80,10 +74,10 @@ class _StageFunction(torch.autograd.Function):
         ctx: Any, stage: Stage, buffers: Sequence[Running | None], anchor: Tensor | None,
         x: Tensor, *tensors: Tensor | None,
     ) -> Tensor:
-        y, saved = _forward(stage, x, buffers, save=True)
+        y, *saved = _forward(stage, x, tensors, buffers, save=True)
         ctx.outline, ctx.signature, ctx.anchor = stage.outline(), Signature.of(x), anchor
         ctx.count = len(tensors)
-        kept = (*tensors, saved.moments, saved.buffer, saved.argmax, *saved.inner)
+        kept = (*tensors, *saved)
         ctx.description = _describe(kept)
         ctx.save_for_backward(*kept)
         return y
@@ -96,23 +90,11 @@ class _StageFunction(torch.autograd.Function):
                 "a parameter or a saved tensor changed its shape, dtype or device between forward "
                 "and backward"
             )
-        tensors = kept[: ctx.count]
-        moments, buffer, argmax, *inner = (t if t is None else t.contiguous() for t in kept[ctx.count :])
-        input_needed, *needed = ctx.needs_input_grad[3:]
+        tensors, saved = kept[: ctx.count], kept[ctx.count :]
         if torch.is_grad_enabled() or not _is_ordinary(dy):
-            return None, None, None, *_replayed_gradients(ctx, tensors, buffer, dy)
-
-        stage = ctx.outline.filled(tensors)
-        slots = [i for i in range(ctx.count) if i % UNIT_TENSORS < UNIT_PARAMETERS]
-        saved, wanted = Saved(moments, buffer, argmax, inner), [needed[slot] for slot in slots]
-        dx, found = kernels.run(
-            stage.options.backend, dy.device, stage.options.dtype,
-            lambda backend: schedule.backward(stage, ctx.signature, backend, saved, dy, input_needed, wanted),
-        )
-        gradients: list[Tensor | None] = [None] * ctx.count
-        for slot, gradient in zip(slots, found, strict=True):
-            gradients[slot] = gradient
-        return None, None, None, dx, *gradients
+            return None, None, None, *_replayed_gradients(ctx, tensors, saved[1], dy)
+        needed = ctx.needs_input_grad[3:]
+        return None, None, None, *passes.backward(ctx.outline, ctx.signature, dy, tensors, saved, needed)
 
 
 def _is_ordinary(dy: Tensor) -> bool:

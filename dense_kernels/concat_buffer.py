@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import eligibility, kernels
 from .errors import InputError
-from .kernels.protocol import Grid, as_features
+from .kernels.protocol import Grid, Kernels, as_features
 
 
 class ConcatBuffer:
@@ -86,8 +86,12 @@ class _Append(torch.autograd.Function):
         if features.numel():
             # Through .data, so that the earlier views that autograd has saved keep their version.
             out, device, dtype = matrix.data[:, start:end], matrix.device, matrix.dtype
-            name = kernels.choose(device, dtype)
-            kernels.run(name, device, dtype, lambda backend: backend.append(features, out, None))
+
+            def write(backend: Kernels) -> list[Tensor]:
+                backend.append(features, out, None)
+                return []
+
+            kernels.run(kernels.choose(device, dtype), device, dtype, write)
         return as_features(matrix[:, :end], Grid(features.shape[0], features.shape[2:]))
 
     @staticmethod

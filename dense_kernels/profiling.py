@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .autograd import run_stage
 from .preserving import preserved
 
 _BACKWARD = "dense_kernels: backward"
@@ -113,9 +114,8 @@ class _Savers:
     def caller(self) -> str:
         frame = inspect.currentframe()
         while frame := frame and frame.f_back:
-            if frame.f_code is torch.autograd.Function.apply.__code__:  # type: ignore[attr-defined]
-                # One node may stand for many modules, none of which was called.
-                given = {id(argument) for argument in frame.f_locals["args"]}
+            if frame.f_code is run_stage.__code__:  # it stands for modules that were not called
+                given = {id(tensor) for tensor in frame.f_locals["tensors"]}
                 if covered := list(self.covered(self.model, given)):
                     return " + ".join(covered)
             elif frame.f_code.co_name == "_call_impl" and id(frame.f_locals["self"]) in self.names:

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import eligibility, leaves, paths, validation
+from . import eligibility, kernels, leaves, memo, paths, validation
 from .autograd import run_stage
 from .eligibility import Match, Reader
 from .stage import Stage
-from .structure import Composite, Dense, Ineligible, Layers, Step
+from .structure import Composite, Dense, Ineligible, Step
 
+_LONGEST_TAIL = 5  # BN, ReLU, convolution, dropout, pool
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -37,7 +38,7 @@ def run_block(block: Dense, x: Tensor) -> Tensor | None:
         paths.report(block, None, obstacle.reason, warn=not obstacle.expected)
         return None
     try:
-        match = Reader(x).block(block._layers(), [])
+        match, _ = _read_blocks([block], x)
     except Ineligible as ineligible:
         paths.report(block, None, ineligible.args[0], warn=x.numel() > 0)
         return None
@@ -134,24 +135,39 @@ def _match(steps: Sequence[Step], x: Tensor) -> Match | None:
     try:
         if not isinstance(first, Dense):
             return Reader(x).tail(steps)
-        layers, blocks = _joined_layers(steps)
-        match = Reader(x).block(layers, steps[len(blocks) :])
+        match, blocks = _read_blocks(steps, x)
     except Ineligible:
         return None
-    for block in blocks:
-        paths.report(block, match.stage.options.backend)
-    return match._replace(length=match.length + len(blocks))
+    for block in steps[:blocks]:
+        paths.report(block, match.stage.options.backend)  # type: ignore[arg-type]
+    return match._replace(length=match.length + blocks)
 
 
-def _joined_layers(steps: Sequence[Any]) -> tuple[Layers, list[Dense]]:
-    """Consecutive blocks are one block: some models list layers that each return `cat([x, new])`."""
-    layers, blocks = steps[0]._layers(), [steps[0]]
-    for step in steps[1:]:
-        if not eligibility.is_open_block(step) or (more := step._layers())[1:] != layers[1:]:
-            break
-        layers = layers._replace(steps=layers.steps + more.steps)
-        blocks.append(step)
-    return layers, blocks
+def _read_blocks(steps: Sequence[Any], x: Tensor) -> tuple[Match, int]:
+    """The stage that starts with the block `steps[0]`, and how many blocks it covers.
+
+    Consecutive blocks are one block: some models list layers that each return `cat([x, new])`.
+    """
+    blocks = end = 1
+    while blocks < len(steps) and eligibility.is_open_block(steps[blocks]):
+        blocks = end = blocks + 1
+    while end < min(len(steps), blocks + _LONGEST_TAIL) and not isinstance(steps[end], Dense):
+        end += 1
+
+    def read() -> tuple[Match, int]:
+        layers = steps[0]._layers()
+        for count in range(1, blocks):
+            more = steps[count]._layers()
+            if more[1:] != layers[1:]:
+                return reader.block(layers, []), count
+            layers = layers._replace(steps=layers.steps + more.steps)
+        return reader.block(layers, steps[blocks:end]), blocks
+
+    reader = Reader(x)
+    if torch.compiler.is_compiling():
+        return read()
+    context = (x.shape, x.dtype, x.device, reader.dtype, kernels.choose(x.device, reader.dtype))
+    return memo.remembered(steps[0], steps[1:end], context, read)
 
 
 def _execute(match: Match, x: Tensor, channels_last: bool) -> Tensor:

@@ -51,9 +51,9 @@ class Signature(NamedTuple):
         return Signature(Grid(x.shape[0], x.shape[2:]), x.shape[1], x.dtype, is_matrix(x))
 
 
-def reads_in_place(stage: Stage, signature: Signature) -> bool:
+def reads_in_place(layers: int, signature: Signature) -> bool:
     """Whether the input itself serves as the buffer."""
-    return not stage.layers and signature.channels_last
+    return not layers and signature.channels_last
 
 
 def _row_stride(width: int, dtype: torch.dtype) -> int:
@@ -158,7 +158,7 @@ class _Forward(_Pass):
         self.moments = x.new_empty((2, columns.total), dtype=statistics_dtype(x.dtype))
 
         moments = self.moments_of(columns.input) if self.buffer_has_moments else None
-        if reads_in_place(stage, self.signature):
+        if reads_in_place(len(stage.layers), self.signature):
             self.buffer = as_matrix(x)
             if moments is not None:
                 self.kernels.moments(self.buffer, moments)
@@ -344,7 +344,7 @@ class _Backward(_Pass):
     def input_gradient(self) -> Tensor:
         grid, channels, dtype, last = self.signature
         gradient = self.buffer_gradient(self.columns.input)
-        if reads_in_place(self.stage, self.signature):
+        if reads_in_place(len(self.stage.layers), self.signature):
             # A stem's gradient is the largest tensor of the step: do not make a second one.
             self.kernels.settle(gradient, self.partial)
             return as_features(self.partial, grid)

@@ -119,14 +119,14 @@ class Stage(NamedTuple):
     def outline(self) -> "Outline":
         numbers = [number for unit in self.units for number in (unit.eps, unit.keep_scale)]
         lengths = [len(chain) for chain in (*self.layers, self.tail)]
-        return Outline(lengths, numbers, self.window, self.options)
+        return Outline(tuple(lengths), tuple(numbers), self.window, self.options)
 
 
 class Outline(NamedTuple):
     """A stage less its tensors, which autograd and the dispatcher must see as a flat list."""
 
-    lengths: list[int]  # units in each layer, and then in the tail
-    numbers: list[float]  # each unit's eps and keep_scale
+    lengths: tuple[int, ...]  # units in each layer, and then in the tail
+    numbers: tuple[float, ...]  # each unit's eps and keep_scale
     window: Window | None
     options: Options
 

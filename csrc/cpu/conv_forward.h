@@ -150,9 +150,11 @@ class ConvForward {
           float* products = scratch.products + (panel.first - columns.first);
           // One long sum over all taps would round more than stock's does in float32.
           const bool by_tap = kPack == 1 && segments * words_ > 160;
+          // Stock pools after a transition's sums, which halves their rounding error; so must we.
+          const Index block = kPack == 1 && !activation_.present() ? 24 : 128;
           for (Index tap = 0; tap < (by_tap ? segments : 1); ++tap) {
             multiply<Operands>(chunk.size(), panel.width, words_, by_tap ? rows.segment(tap) : rows,
-                               packed(panel) + tap * words_ * panel.width, {products, width, tap > 0}, prefetcher);
+                               packed(panel) + tap * words_ * panel.width, {products, width, tap > 0, block}, prefetcher);
           }
         }
       } else {

@@ -91,6 +91,7 @@ struct Product {
   float* data;
   Index stride;
   bool add;
+  Index block = 128;  // about how many words are summed before they join the result
 };
 
 template <class Operands, int Rows, int Vectors, class Left>
@@ -160,7 +161,7 @@ void multiply(Index rows, Index width, Index words, const Left& left, const floa
   // Equal tiles: a last one of a row or two would wait on its own sums.
   const int tiles = int(ceil_div(rows, kRows)), least = int(rows) / tiles, taller = int(rows) % tiles;
   // Short sums keep the right-hand block in L1, and round less than one long one.
-  const Index block = left.segments > 1 || words <= 160 ? words : ceil_div(words, ceil_div(words, 128));
+  const Index block = left.segments > 1 || 4 * words <= 5 * out.block ? words : ceil_div(words, ceil_div(words, out.block));
   for (Index word = 0; word < words; word += block) {
     const Index count = lesser(block, words - word);
     Index row = 0;

@@ -118,9 +118,12 @@ class Tally {
  private:
   template <bool Counted, class Columns, class T>
   DK_NOINLINE void write_group(const Tile tile, const Columns group, T* to, Index stride) {
-    // Deviations from the first row: plain squares would drown a small spread in a large mean.
-    Vec pivot[group.kSize], sum[group.kSize] = {}, squares[group.kSize] = {};
-    group.each([&](int v, Index c, auto) DK_LAMBDA { pivot[v] = Format<T>::widen(Format<T>::narrow(tile.at(0, c))); });
+    // Deviations from a rough mean: plain squares would drown a small spread in a large mean.
+    Vec pivot[group.kSize] = {}, sum[group.kSize] = {}, squares[group.kSize] = {};
+    DK_UNROLL for (Index eighth = 0; eighth < 8; ++eighth) {
+      group.each([&](int v, Index c, auto) DK_LAMBDA { pivot[v] = multiply_add(tile.at(eighth * tile.rows / 8, c), splat(0.125f), pivot[v]); });
+    }
+    group.each([&](int v, Index, auto) DK_LAMBDA { pivot[v] = Format<T>::widen(Format<T>::narrow(pivot[v])); });
     for (Index row = 0; row < tile.rows; ++row) {
       const Index offset = tile.pixels[row] * stride;
       group.each([&](int v, Index c, auto n) DK_LAMBDA {

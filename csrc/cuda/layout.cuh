@@ -58,12 +58,15 @@ __global__ void __launch_bounds__(kTile* kWarps) append_kernel(const Copy copy) 
   const T* features = static_cast<const T*>(copy.features.data);
   const Index channel = share.first_channel + threadIdx.x;
   const bool active = channel < copy.matrix.columns;
-  // Deviations from the first row: plain squares would drown a small spread in a large mean.
+  // Deviations from a rough mean: plain squares would drown a small spread in a large mean.
   float pivot = 0, sum = 0, squares = 0;
   for (Index row = share.first_row; row < share.last_row; row += kTile) {
     for_features(copy, share, row, [&](int r, int c, Index at) { tile[r][c] = float(features[at]); });
     __syncthreads();
-    if (active && row == share.first_row) pivot = tile[0][threadIdx.x];
+    if (active && row == share.first_row) {
+      const int rows = share.last_row - row < kTile ? int(share.last_row - row) : kTile;
+      for (int r = 0; r < rows; ++r) pivot += tile[r][threadIdx.x] / float(rows);
+    }
     for (int r = threadIdx.y; active && r < kTile && row + r < share.last_row; r += kWarps) {
       const float value = tile[r][threadIdx.x];
       static_cast<T*>(copy.matrix.data)[(row + r) * copy.matrix.stride + channel] = T(value);

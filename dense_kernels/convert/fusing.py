@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from .. import leaves
+from .. import leaves, memo
 from ..modules import DenseLayer
 from ..structure import Dense, Described, Ineligible, Step
 from .classes import Converted, ConvertedBlock, ConvertedComposite, converted_class
@@ -54,7 +54,8 @@ def unfuse(model: Model) -> Model:
             raise TypeError(f"another tool has made a converted module a {type(module).__name__}; undo that first")
     for module in converted:
         module.__class__ = module._original  # type: ignore[assignment]
-        module.__dict__.pop("_recipe", None)
+        for name in ("_recipe", memo.ATTRIBUTE):
+            module.__dict__.pop(name, None)
     return model
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from .. import leaves
+from .. import leaves, memo
 from ..structure import Ineligible
 
 Path = tuple[str, ...]
@@ -115,7 +115,7 @@ def settings_of(module: nn.Module) -> dict[str, Any]:
     }
 
 
-_MODULE_STATE = frozenset(nn.Module().__dict__) | {"_recipe"}
+_MODULE_STATE = frozenset(nn.Module().__dict__) | {"_recipe", memo.ATTRIBUTE}
 
 
 def _is_plain(value: object) -> bool:

@@ -3,19 +3,19 @@
 import contextlib
 import os
 import warnings
-from collections.abc import Callable, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Hashable, Iterator
 
 import torch
 
 from ..errors import BackendWarning, LaunchError
-from . import native
+from . import native, tape
 from .cpu import CpuKernels
 from .protocol import Kernels
 from .reference import ReferenceKernels
+from .shapes import ShapeKernels
+from .tape import Tensors
 
 BACKENDS = ("cpu", "triton", "reference")
-Result = TypeVar("Result")
 
 _forced = os.environ.get("DENSE_KERNELS_BACKEND") or None
 _verdicts: dict[tuple[torch.device, torch.dtype], tuple[str, str]] = {}
@@ -41,8 +41,8 @@ def _require_known(name: str | None) -> None:
 def backend_for(device: torch.device | str, dtype: torch.dtype = torch.float32) -> tuple[str, str]:
     """The backend that convolutions of `dtype` get on `device` and, if it is not the fast one, why."""
     device = torch.device(device)
-    if dtype == torch.float64:
-        return "reference", "only it computes in float64"
+    if dtype not in native.DTYPES:
+        return "reference", f"only it computes in {dtype}"
     if _forced is not None:
         _require_known(_forced)
         return _forced, "it was asked for"
@@ -84,21 +84,33 @@ def backend_class(name: str) -> type[Kernels]:
         from .gpu.launch import TritonKernels
 
         return TritonKernels
-    return CpuKernels if name == "cpu" else ReferenceKernels
+    if name == "cpu":
+        return CpuKernels
+    return ShapeKernels if name == "shapes" else ReferenceKernels
 
 
-def run(name: str, device: torch.device, dtype: torch.dtype, work: Callable[[Kernels], Result]) -> Result:
+def run(
+    name: str, device: torch.device, dtype: torch.dtype, work: Callable[[Kernels], Tensors],
+    plan: Hashable | None = None, tensors: Tensors = (),
+) -> Tensors:
     """Runs one pass with the backend's kernels, and their device current.
 
-    A pass writes only tensors of its own. So if a Triton kernel will not compile for this card,
-    the reference can start the pass again.
+    With a `plan`, the pass may be played back from a tape; see `tape.run`. A pass writes only
+    tensors of its own, so if a Triton kernel will not compile, the reference can start it again.
     """
+
+    def attempt() -> Tensors:
+        backend = backend_class(name)(device, dtype)
+        if plan is None or backend.settings is None:
+            return work(backend)
+        return tape.run((plan, device, backend.settings), tensors, lambda: work(backend))
+
     if name != "triton":
-        return work(backend_class(name)(device, dtype))
+        return attempt()
     with torch.cuda.device(device if device.type == "cuda" else -1):
         try:
             if _forced or _verdicts.get((device, dtype), (name,))[0] == name:
-                return work(backend_class(name)(device, dtype))
+                return attempt()
         except LaunchError as error:
             if _forced:
                 raise

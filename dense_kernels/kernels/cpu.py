@@ -4,14 +4,14 @@ import ctypes
 import functools
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from . import native
-from .native import DTYPES, address, matrix
+from . import native, tape
+from .native import DTYPES, matrix, optional
 from .protocol import Correction, Gradient, Grid, Moments, Norm, Sink, Window, three_axes
 
 LEVELS = ("baseline", "avx2", "avx512", "avx512_bf16")
@@ -42,7 +42,12 @@ def _library() -> Any:
     handle.dk_best_level.restype = handle.dk_run.restype = ctypes.c_int64
     handle.dk_run.argtypes = (ctypes.c_int64, ctypes.c_int64, ctypes.c_char_p)
     handle.dk_prefer_huge_pages.argtypes = (ctypes.c_void_p, ctypes.c_int64)
+    handle.dk_prefer_huge_pages.restype = None
     return handle
+
+
+def _submit(level: int, operation: int, *fields: float) -> Any:
+    return _library().dk_run(level, operation, _LAYOUTS[operation].pack(*fields))
 
 
 def supported_levels() -> tuple[str, ...]:
@@ -57,50 +62,38 @@ def current_level() -> str:
     return limit if limit in (supported := supported_levels()) else supported[-1]
 
 
-def _norm(norm: Norm | None) -> tuple[float, ...]:
+def _norm(norm: Norm | None) -> tuple[object, ...]:
     if norm is None:
         return (0,) * 9
     mean, var, gamma, beta, eps = norm
     return (
-        address(mean), DTYPES[mean.dtype], address(var), DTYPES[var.dtype],
-        address(gamma), DTYPES[gamma.dtype], address(beta), DTYPES[beta.dtype], eps,
+        mean, DTYPES[mean.dtype], var, DTYPES[var.dtype],
+        gamma, DTYPES[gamma.dtype], beta, DTYPES[beta.dtype], eps,
     )  # fmt: skip
 
 
-def _weight(weight: Tensor) -> tuple[int, ...]:
+def _weight(weight: Tensor) -> tuple[object, ...]:
     channels_last = not weight.is_contiguous()
-    return address(weight), DTYPES[weight.dtype], channels_last, *three_axes(weight.shape[2:])
+    return weight, DTYPES[weight.dtype], channels_last, *three_axes(weight.shape[2:])
 
 
-def _pointer(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-def _moments(moments: Moments | None) -> tuple[int, ...]:
-    return (0, 0) if moments is None else (moments.mean.data_ptr(), moments.var.data_ptr())
-
-
-def _correction(correction: Correction | None) -> tuple[int, ...]:
-    return (0, 0, 0) if correction is None else tuple(vector.data_ptr() for vector in correction)
-
-
-def _gradient(gradient: Gradient) -> tuple[int, ...]:
+def _gradient(gradient: Gradient) -> tuple[object, ...]:
     values = (0, 0, 0, 0) if gradient.values is None else matrix(gradient.values)
-    return *matrix(gradient.partial), *values, *_correction(gradient.correction)
+    return *matrix(gradient.partial), *values, *(gradient.correction or (0, 0, 0))
 
 
-def _sink(sink: Sink) -> tuple[int, ...]:
-    sums = _pointer(sink.dgamma), _pointer(sink.dbeta)
-    return *matrix(sink.partial), sink.accumulate, *sums, *_correction(sink.correction)
+def _sink(sink: Sink) -> tuple[object, ...]:
+    sums = optional(sink.dgamma), optional(sink.dbeta)
+    return *matrix(sink.partial), sink.accumulate, *sums, *(sink.correction or (0, 0, 0))
 
 
 def _pooling(
     x: Tensor, norm: Norm, grid: Grid, window: Window, pooled: Tensor, argmax: Tensor | None
-) -> tuple[float, ...]:
+) -> tuple[object, ...]:
     return (
         *matrix(x), *_norm(norm), grid.batch, *three_axes(grid.sizes),
         window.maximum, *three_axes(window.size), *three_axes(window.stride),
-        *three_axes(window.padding, 0), *matrix(pooled), _pointer(argmax),
+        *three_axes(window.padding, 0), *matrix(pooled), optional(argmax),
     )  # fmt: skip
 
 
@@ -113,24 +106,22 @@ class CpuKernels:
         if device.type != "cpu":
             raise RuntimeError(f"the cpu backend cannot run on {device}")
         self._device = device
-        self._library = _library()
         self._level = LEVELS.index(current_level())
+        self._threads = torch.get_num_threads()
         self._bfloat16 = dtype == torch.bfloat16
-        self._workspace: Tensor | None = None
-        self._host = (0, 0, torch.get_num_threads())
+        self._workspace: tuple[Tensor | int, int] = (0, 0)
+        self.settings: Hashable = (self._level, self._threads)
 
-    def _run(self, operation: int, *fields: float) -> None:
-        pack = _LAYOUTS[operation].pack
-        while needed := self._library.dk_run(self._level, operation, pack(*self._host, *fields)):
-            size = needed + needed // 2  # the layers of a block need more and more
-            self._workspace = None
-            self._workspace = self.empty(1, size, torch.uint8)
-            self._host = (self._workspace.data_ptr(), size, self._host[2])
+    def _run(self, operation: int, *fields: object) -> None:
+        while needed := tape.call(_submit, self._level, operation, *self._workspace, self._threads, *fields):
+            size = needed + needed // 4  # the layers of a block need more and more
+            self._workspace = (0, 0)
+            self._workspace = (self.empty(1, size, torch.uint8), size)
 
     def empty(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
         tensor = torch.empty(rows, columns, dtype=dtype, device=self._device)
         if tensor.nbytes > _HUGE_PAGE:
-            self._library.dk_prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+            tape.call(_library().dk_prefer_huge_pages, tensor, tensor.nbytes)
         return tensor
 
     def prepare(self, weights: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -138,13 +129,13 @@ class CpuKernels:
 
     def append(self, features: Tensor, out: Tensor, moments: Moments | None) -> None:
         flat = features.flatten(2)
-        self._run(native.APPEND, *native.features(flat), *matrix(out), *_moments(moments))
+        self._run(native.APPEND, *native.features(flat), *matrix(out), *(moments or (0, 0)))
 
     def export(self, x: Tensor, features: Tensor) -> None:
         self._run(native.EXPORT, *matrix(x), *native.features(features.flatten(2)))
 
     def moments(self, x: Tensor, out: Moments) -> None:
-        self._run(native.APPEND, *native.features(x.T[None]), 0, *matrix(x)[1:], *_moments(out))
+        self._run(native.APPEND, *native.features(x.T[None]), 0, *matrix(x)[1:], *out)
 
     def conv(
         self, x: Tensor, norm: Norm | None, weight: Tensor, grid: Grid, out: Tensor,
@@ -153,7 +144,7 @@ class CpuKernels:
         assert then is None
         self._run(
             native.CONV, self._bfloat16, *matrix(x), *_norm(norm), *_weight(weight),
-            grid.batch, *three_axes(grid.sizes), *matrix(out), *_moments(moments),
+            grid.batch, *three_axes(grid.sizes), *matrix(out), *(moments or (0, 0)),
         )  # fmt: skip
 
     def conv_backward(
@@ -162,7 +153,7 @@ class CpuKernels:
     ) -> None:
         self._run(
             native.CONV_BACKWARD, self._bfloat16, *matrix(x), *_norm(norm), *_weight(weight),
-            grid.batch, *three_axes(grid.sizes), *_gradient(dy), *_sink(sink), _pointer(dweight),
+            grid.batch, *three_axes(grid.sizes), *_gradient(dy), *_sink(sink), optional(dweight),
         )  # fmt: skip
 
     def pool(

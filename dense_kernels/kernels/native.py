@@ -49,17 +49,14 @@ def _checkout_hash() -> str | None:
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:16]
 
 
-def address(tensor: Tensor) -> int:
-    # A sharded or offloaded parameter keeps its shape while its storage is freed.
-    if not (pointer := tensor.data_ptr()):
-        raise RuntimeError(f"a tensor of shape {tuple(tensor.shape)} has no memory behind it")
-    return pointer
+def matrix(x: Tensor) -> tuple[object, ...]:
+    return x, x.stride(0), x.shape[1], DTYPES[x.dtype]
 
 
-def matrix(x: Tensor) -> tuple[int, ...]:
-    return address(x), x.stride(0), x.shape[1], DTYPES[x.dtype]
-
-
-def features(flat: Tensor) -> tuple[int, ...]:
+def features(flat: Tensor) -> tuple[object, ...]:
     """`flat` is `[batch, channels, pixels]`."""
-    return address(flat), DTYPES[flat.dtype], flat.shape[0], flat.shape[2], *flat.stride()
+    return flat, DTYPES[flat.dtype], flat.shape[0], flat.shape[2], *flat.stride()
+
+
+def optional(tensor: Tensor | None) -> object:
+    return 0 if tensor is None else tensor

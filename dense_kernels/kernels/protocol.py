@@ -6,7 +6,7 @@ one entry for each column of the matrix that it travels with.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import ClassVar, NamedTuple, Protocol
 
 import torch
@@ -103,6 +103,9 @@ class Kernels(Protocol):
 
     activates_outputs: ClassVar[bool]
     """Whether `conv` takes `then`, and gains by it."""
+
+    settings: Hashable | None
+    """Whatever else decides its calls, if it makes them through `tape.call`; otherwise None."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         """`dtype` is the precision to which a convolution may narrow its operands."""

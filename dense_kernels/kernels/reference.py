@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import ClassVar
 
 import torch
@@ -94,6 +94,7 @@ class ReferenceKernels:
     """See `Kernels`."""
 
     activates_outputs: ClassVar[bool] = True
+    settings: Hashable | None = None
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device

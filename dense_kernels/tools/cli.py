@@ -22,7 +22,7 @@ from . import bench, catalog, check, contestants, data, memory, plots, results, 
 from .catalog import Workload
 from .precision import PRECISIONS
 
-app = typer.Typer(add_completion=False, rich_markup_mode=None, help="Fused, memory-lean DenseNets.")
+app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False, help="Fused, memory-lean DenseNets.")
 
 _MODELS = "densenet121 (or 161, 169, 201, 264), {basic,b,c,bc}-DEPTH-GROWTH such as bc-100-12"
 Model = Annotated[str, typer.Option(help=f"{_MODELS}, or package.module:factory.")]

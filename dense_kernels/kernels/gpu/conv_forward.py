@@ -12,6 +12,8 @@ from .steps import (
 def _product(a: Block, b: Block, sums: Block, TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr) -> Block:
     if TRANSPOSED:
         a, b = tl.trans(b), tl.trans(a)
+    if a.dtype == tl.float32 and PRECISION == "ieee":  # short sums round less than one long one
+        return tl.fma(tl.dot(a, b, input_precision=PRECISION), tl.full(sums.shape, 1, tl.float32), sums)
     return tl.dot(a, b, sums, input_precision=PRECISION)
 
 
@@ -23,7 +25,7 @@ def conv_forward(
     pixels: tl.int32, depth: tl.int32, height: tl.int32, width: tl.int32,
     by_depth: tl.int64, by_height: tl.int64, by_width: tl.int64,
     then_mean: Loose, then_var: Loose, then_gamma: Loose, then_beta: Loose, then_eps: tl.float32,
-    out: Pointer, out_stride: tl.int32, outputs: tl.int32, partials: Pointer, run: tl.int32,
+    out: Loose, out_stride: tl.int32, outputs: tl.int32, partials: Pointer, run: tl.int32,
     X_ALIGN: tl.constexpr, INPUTS_ALIGN: tl.constexpr, OUT_ALIGN: tl.constexpr,
     LINES: tl.constexpr, SHIFT: tl.constexpr, PRECISION: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, TERMS: tl.constexpr,
@@ -115,13 +117,15 @@ def conv_forward(
             sums = relu(normalise(sums, then_shift[None, :], then_scale[None, :], then_bias[None, :]))
         stored = sums.to(out.dtype.element_ty)
         to = out + row_starts(rows, out_stride, OUT_ALIGN)[:, None] + columns[None, :]
+        if OUT_ALIGN > 1:
+            to = tl.multiple_of(to, [16, 16])
         tl.store(to, stored, owned[:, None] & has_column[None, :])
 
         if partials is not None:
-            # Deviations from the first row: plain squares would drown a small spread in a large mean.
+            # Deviations from a rough mean: plain squares would drown a small spread in a large mean.
             values = stored.to(tl.float32)
             if start == first:
-                pivot = tl.sum(tl.where((lanes == SHIFT)[:, None], values, 0), 0)
+                pivot = tl.sum(tl.where(owned[:, None], values, 0), 0) / tl.minimum(ROWS - 2 * SHIFT, last - first)
             deviations = tl.where(owned[:, None], values - pivot[None, :], 0)
             total += tl.sum(deviations, 0)
             squares += tl.sum(deviations * deviations, 0)

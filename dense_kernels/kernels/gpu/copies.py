@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import native
+from .. import native, tape
 from .tiles import Card, ceil_div
 
 _TILE = 32
@@ -45,19 +45,18 @@ def run_length(card: Card, pixels: int, channels: int) -> int:
     return ceil_div(ceil_div(pixels, _TILE), groups) * _TILE
 
 
-def submit(operation: int, packed: bytes, device: torch.device) -> None:
+def submit(operation: int, device: torch.device, *fields: int) -> None:
     """Every launch passes through here."""
     stream = torch.cuda.current_stream(device).cuda_stream
-    if error := _library().dk_copy(operation, packed, device.index, stream):
+    if error := _library().dk_copy(operation, _COPY.pack(*fields), device.index, stream):
         raise RuntimeError(f"CUDA error: {error.decode()}")
 
 
 def append(features: Tensor, out: Tensor, run: int, partials: Tensor | None) -> None:
-    flat = features.to(out.dtype).flatten(2)
-    address = 0 if partials is None else partials.data_ptr()
-    submit(native.APPEND, _COPY.pack(*native.features(flat), *native.matrix(out), run, address), out.device)
+    fields = *native.features(features.to(out.dtype).flatten(2)), *native.matrix(out)
+    tape.call(submit, native.APPEND, out.device, *fields, run, native.optional(partials))
 
 
 def export(x: Tensor, features: Tensor, run: int) -> None:
-    packed = _COPY.pack(*native.features(features.flatten(2)), *native.matrix(x), run, 0)
-    submit(native.EXPORT, packed, x.device)
+    fields = *native.features(features.flatten(2)), *native.matrix(x)
+    tape.call(submit, native.EXPORT, x.device, *fields, run, 0)

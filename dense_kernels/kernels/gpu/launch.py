@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...errors import LaunchError
+from .. import tape
 from ..protocol import Gradient, Grid, Moments, Norm, Sink, Window, three_axes
 from ..reference import ReferenceKernels
 from . import copies, passes, tiles
@@ -26,12 +27,22 @@ _SETTLE_APART = 1 << 14
 _PASS_ELEMENTS = 2048  # in a tile of a kernel that multiplies nothing
 
 
-def launch(kernel: Any, programs: tuple[int, ...], *args: object, **constants: object) -> None:
-    """Every Triton launch passes through here."""
+def compiled(kernel: Any, programs: tuple[int, ...], args: Sequence[object], constants: dict[str, object]) -> Any:
+    """A function that launches `kernel` as it would be for `args`, given their addresses and values."""
     try:
-        kernel[programs](*args, **constants)
+        start = kernel.warmup(*args, grid=programs, **constants)[(*programs, 1, 1)[:3]]
     except Exception as error:  # compilers and drivers fail in many types
         raise LaunchError(f"{kernel.__name__}: {str(error).strip()[-300:]}") from error
+    trailing = [constants[name] for name in kernel.arg_names[len(args) :]]
+    return lambda *values: start(*values, *trailing)
+
+
+def launch(kernel: Any, programs: tuple[int, ...], *args: object, **constants: object) -> None:
+    tape.call(compiled(kernel, programs, args, constants), *args)
+
+
+def _slots(values: Sequence[int]) -> tuple[int, ...]:
+    return tuple(map(passes.pack_field, values)) + (passes.pack_field(0),) * (_PACK_SLOTS - len(values))
 
 
 def _wide(*matrices: Tensor) -> int:
@@ -70,6 +81,7 @@ class TritonKernels(ReferenceKernels):
         super().__init__(device, dtype)
         self.card = tiles.card_of(device)
         self.precision = "tf32" if dtype == torch.float32 and allows_tf32(device) else "ieee"
+        self.settings = (self.card, self.precision, *tiles.TABLES.values())
 
     def _partials(self, groups: int, channels: int) -> Tensor:
         return torch.empty(2 * groups * channels, dtype=torch.float32, device=self.device)
@@ -83,16 +95,8 @@ class TritonKernels(ReferenceKernels):
             alike = [index for index, weight in enumerate(weights) if weight.dtype == dtype]
             for start in range(0, len(alike), _PACK_SLOTS):
                 some = alike[start : start + _PACK_SLOTS]
-                fields = [
-                    (weights[i].data_ptr(), passes.pack_shape(*shapes[i], not weights[i].is_contiguous()), offsets[i])
-                    for i in some
-                ]
-                fields += [(0, 0, 0)] * (_PACK_SLOTS - len(some))
-                tuples = [tuple(map(passes.pack_field, column)) for column in zip(*fields, strict=True)]
-                launch(
-                    passes.pack_weights, (32, len(some)), weights[some[0]], *tuples, packed,
-                    PRECISION=self.precision, SLOTS=_PACK_SLOTS, BLOCK=1024,
-                )  # fmt: skip
+                forms = [passes.pack_shape(*shapes[i], not weights[i].is_contiguous()) for i in some]
+                self._pack([weights[i] for i in some], forms, [offsets[i] for i in some], packed)
         views = []
         for weight, (outputs, inputs, _), offset in zip(weights, shapes, offsets, strict=False):
             stride = ceil_div(inputs, 8) * 8
@@ -101,6 +105,14 @@ class TritonKernels(ReferenceKernels):
                 taps.insert(0, taps[0] * side)
             views.append(packed.as_strided(weight.shape, (stride, 1, *taps), offset))
         return views
+
+    def _pack(self, weights: list[Tensor], shapes: list[int], offsets: list[int], packed: Tensor) -> None:
+        fields = _slots(shapes), _slots(offsets)
+        start = compiled(
+            passes.pack_weights, (32, len(weights)), (weights[0], _slots([]), *fields, packed),
+            {"PRECISION": self.precision, "SLOTS": _PACK_SLOTS, "BLOCK": 1024},
+        )
+        tape.call(lambda to, *addresses: start(addresses[0], _slots(addresses), *fields, to), packed, *weights)
 
     def append(self, features: Tensor, out: Tensor, moments: Moments | None) -> None:
         if not copies.available(self.device):
@@ -183,6 +195,8 @@ class TritonKernels(ReferenceKernels):
             raise LaunchError("a pixel's neighbours are more than 2**31 elements apart")
         tile = fused if resident else table.split
         terms, more_terms = resident or (tile.terms, 0)
+        if terms + more_terms > 160:  # dweight alone then takes most of the registers
+            tile = tile._replace(rows=16)
         columns = tile.columns if inputs > 64 else min(tile.columns, 64)
         dy_align = _wide(dy.partial) if dy.values is None else _wide(dy.partial, dy.values)
 

@@ -18,14 +18,16 @@ def partial_moments(
     in_row = (columns < whole(channels, X_ALIGN))[None, :]
     first = group * run
     last = tl.minimum(first + run, pixels)
-    # Deviations from the first row: plain squares would drown a small spread in a large mean.
-    pivot = load_vector(x + row_starts(first, x_stride, X_ALIGN), columns, has_column)
+    # Deviations from a rough mean: plain squares would drown a small spread in a large mean.
+    pivot = tl.zeros([COLUMNS], tl.float32)
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     squares = tl.zeros([ROWS, COLUMNS], tl.float32)
     for start in range(first, last, ROWS):
         rows = start + tl.arange(0, ROWS)
         owned = (rows < last)[:, None]
         values = tl.load(x + row_starts(rows, x_stride, X_ALIGN)[:, None] + columns[None, :], owned & in_row, 0)
+        if start == first:
+            pivot = tl.sum(values.to(tl.float32), 0) / tl.minimum(ROWS, last - first)
         deviations = tl.where(owned, values.to(tl.float32) - pivot[None, :], 0)
         total += deviations
         squares += deviations * deviations

@@ -59,7 +59,7 @@ def whole(n: Block, ALIGN: tl.constexpr) -> Block:
 
 @triton.jit
 def row_starts(rows: Block, stride: Block, ALIGN: tl.constexpr) -> Block:
-    return rows.to(tl.int64) * whole(stride, ALIGN)
+    return tl.cast(rows, tl.int64) * whole(stride, ALIGN)
 
 
 @triton.jit

@@ -33,7 +33,7 @@ class Table(NamedTuple):
 
 
 _SMALL_POINTWISE = (Tile(64, 64, 64, 4, 3), Tile(32, 32, 64, 4, 3))
-_SMALL_SPATIAL = (Tile(32, 32, 64, 4, 3), Tile(16, 16, 64, 2, 3))
+_SMALL_SPATIAL = (Tile(32, 32, 32, 4, 3), Tile(16, 16, 64, 2, 3))
 
 TABLES = {
     "hopper": Table(
@@ -55,7 +55,7 @@ TABLES = {
     "float32": Table(
         pointwise=(Tile(128, 64, 32, 8, 3), Tile(32, 32, 32, 4, 3)),
         spatial=(Tile(64, 32, 32, 4, 3), Tile(16, 16, 32, 2, 3)),
-        fused_pointwise=Tile(32, 64, 128, 8, 2),
+        fused_pointwise=Tile(32, 64, 64, 8, 2),
         fused_spatial=Tile(32, 64, 0, 8, 2),
         settling_spatial=Tile(32, 64, 0, 8, 2),
         split=Tile(32, 64, 32, 4, 2),
