@@ -35,21 +35,23 @@ def update(stage: Stage, x: Tensor, moments: Tensor, running: Sequence[Running |
 
     reads = stage.columns(x.shape[1]).reads
     compiling = torch.compiler.is_compiling()
+    tables = {mean.dtype: (mean, var)}
     old: list[Tensor] = []
     new: list[Tensor] = []
     rates: list[float] = []
-    for index, entry in tracked:
-        for buffer, table in ((entry.mean, mean), (entry.var, var)):
-            # Stock BN leaves the version alone, and earlier graphs that saved the buffer need that.
-            target = buffer if compiling else buffer.data
-            value = reads[index].of(table)
-            if entry.momentum is not None and target.dtype == value.dtype:
-                old.append(target)
-                new.append(value)
-                rates.append(entry.momentum)
-            else:
-                assert entry.momentum is not None or entry.batches is not None
-                rate = entry.momentum if entry.momentum is not None else 1 / entry.batches.to(value.dtype)  # type: ignore[union-attr]
-                target.copy_(target.to(value.dtype).lerp(value, rate))
+    for index, (running_mean, running_var, batches, momentum) in tracked:
+        # Stock BN leaves the version alone, and earlier graphs that saved the buffer need that.
+        targets = (running_mean, running_var) if compiling else (running_mean.data, running_var.data)
+        dtype, (start, width) = running_mean.dtype, reads[index]
+        if momentum is None or dtype == torch.float16:  # in which the batch's variance may overflow
+            rate = momentum if batches is None or momentum is not None else 1 / batches.to(mean.dtype)
+            for target, table in zip(targets, (mean, var), strict=True):
+                target.copy_(target.to(table.dtype).lerp(table.narrow(0, start, width), rate))  # type: ignore[arg-type]
+            continue
+        if dtype not in tables:
+            tables[dtype] = (mean.to(dtype), var.to(dtype))
+        old += targets
+        new += (tables[dtype][0].narrow(0, start, width), tables[dtype][1].narrow(0, start, width))
+        rates += (momentum, momentum)
     if old:
         torch._foreach_lerp_(old, new, rates)

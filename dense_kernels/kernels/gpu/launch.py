@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 
 from ...errors import LaunchError
@@ -27,14 +28,22 @@ _SETTLE_APART = 1 << 14
 _PASS_ELEMENTS = 2048  # in a tile of a kernel that multiplies nothing
 
 
+def _stream() -> Any:
+    driver = triton.runtime.driver.active
+    return driver.get_current_stream(driver.get_current_device())
+
+
 def compiled(kernel: Any, programs: tuple[int, ...], args: Sequence[object], constants: dict[str, object]) -> Any:
     """A function that launches `kernel` as it would be for `args`, given their addresses and values."""
     try:
-        start = kernel.warmup(*args, grid=programs, **constants)[(*programs, 1, 1)[:3]]
+        binary = kernel.warmup(*args, grid=programs, **constants)
+        run = binary.run  # loads it onto the card
     except Exception as error:  # compilers and drivers fail in many types
         raise LaunchError(f"{kernel.__name__}: {str(error).strip()[-300:]}") from error
+    # No launch metadata or hooks, as in PyTorch's own compiled code.
+    leading = (*programs, 1, 1)[:3] + (_stream(), binary.function, binary.packed_metadata, None, None, None)
     trailing = [constants[name] for name in kernel.arg_names[len(args) :]]
-    return lambda *values: start(*values, *trailing)
+    return lambda *values: run(*leading, *values, *trailing)
 
 
 def launch(kernel: Any, programs: tuple[int, ...], *args: object, **constants: object) -> None:
@@ -81,10 +90,18 @@ class TritonKernels(ReferenceKernels):
         super().__init__(device, dtype)
         self.card = tiles.card_of(device)
         self.precision = "tf32" if dtype == torch.float32 and allows_tf32(device) else "ieee"
-        self.settings = (self.card, self.precision, *tiles.TABLES.values())
+        self._scratches: dict[str, Tensor] = {}
+        stream = _stream() if device.type == "cuda" else None
+        self.settings = (stream, self.card, self.precision, *tiles.TABLES.values())
+
+    def _scratch(self, purpose: str, size: int, dtype: torch.dtype) -> Tensor:
+        """Memory that the next launch reads before any other writes it again."""
+        if purpose not in self._scratches or len(self._scratches[purpose]) < size:
+            self._scratches[purpose] = torch.empty(size + size // 4, dtype=dtype, device=self.device)
+        return self._scratches[purpose][:size]
 
     def _partials(self, groups: int, channels: int) -> Tensor:
-        return torch.empty(2 * groups * channels, dtype=torch.float32, device=self.device)
+        return self._scratch("partials", 2 * groups * channels, torch.float32)
 
     def prepare(self, weights: Sequence[Tensor]) -> Sequence[Tensor]:
         shapes = [(w.shape[0], w.shape[1], math.prod(w.shape[2:])) for w in weights]
@@ -188,7 +205,7 @@ class TritonKernels(ReferenceKernels):
         fused = spatial if taps > 1 else table.fused_pointwise
         resident = tiles.resident_terms(taps * padded, fused.terms)
         if dy.correction is not None and (not resident or (taps > 1 and pixels > _SETTLE_APART)):
-            settled = self.empty(pixels, padded, self.dtype)[:, :outputs]
+            settled = self._scratch("dy", pixels * padded, self.dtype).view(pixels, padded)[:, :outputs]
             self.settle(dy, settled)
             dy = Gradient(settled)
         if taps > 1 and dy.partial.stride(0) * (2 * math.prod(grid.sizes[1:]) + 256) >= 2**31:
@@ -210,7 +227,7 @@ class TritonKernels(ReferenceKernels):
             sums = self._partials(groups, inputs) if norm and partial is not None else None
             # Stock rounds the whole gradient to bfloat16; rounding its parts is no worse.
             dtype = torch.bfloat16 if self.dtype == torch.bfloat16 else torch.float32
-            dweights = self.empty(groups, taps * padded * ceil_div(inputs, 8) * 8, dtype) if wants_dweight else None
+            dweights = self._scratch("dweights", groups * taps * padded * ceil_div(inputs, 8) * 8, dtype) if wants_dweight else None
             launch(
                 conv_backward, (groups * across,), x, x.stride(0), inputs, *(norm or _NO_NORM),
                 weight, *sides, *_geometry(grid),
