@@ -12,7 +12,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import ninja
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
@@ -99,8 +98,10 @@ class NinjaBuild(build_ext):
             lines += [f"build {output}: run {' '.join(inputs)}", f"  line = {command.replace('$', '$$')}"]
             lines += [f"  depfile = {output}.d"] if output.endswith(".o") else []
         (folder / "build.ninja").write_text("\n".join(lines) + "\n")
-        program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
-        print(subprocess.check_output([program], cwd=folder, text=True, stderr=subprocess.STDOUT))
+        program = shutil.which("ninja") or shutil.which("ninja", path=Path(sys.executable).parent)
+        # A bare `python setup.py build_ext` on an offline machine may have no ninja.
+        for line in [quoted(program)] if program else [command for _, command in commands.values()]:
+            print(subprocess.check_output(line, shell=True, cwd=folder, text=True, stderr=subprocess.STDOUT))
         return folder / "library"
 
     def get_outputs(self) -> list[str]:

@@ -138,6 +138,11 @@ struct SettleCall {
   Matrix out;
 };
 
-enum Operation : Index { kAppend, kExport, kConv, kConvBackward, kPool, kPoolBackward, kSettle };
+struct SpinCall {
+  Host host;
+  Index bfloat16_operands;
+};
+
+enum Operation : Index { kAppend, kExport, kConv, kConvBackward, kPool, kPoolBackward, kSettle, kSpin };
 
 }  // namespace dk

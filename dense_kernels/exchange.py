@@ -12,7 +12,7 @@ from .kernels.protocol import Correction, Moments
 
 def total_pixels(pixels: int, like: Tensor, group: dist.ProcessGroup) -> Tensor:
     """The number of values per channel over all ranks, which may hold unequal batches."""
-    total = like.new_full((), pixels, dtype=torch.int64)
+    total = like.new_full((), pixels, dtype=torch.float64)
     dist.all_reduce(total, group=group)
     return total
 

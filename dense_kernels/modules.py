@@ -6,7 +6,7 @@ computation, which also is all that TorchScript, FX and the exporters see.
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -111,9 +111,10 @@ class DenseLayer(Composite, describes_forward=True):
     layer has the first three only, and its `conv1` is the 3x3.
     """
 
-    norm1: nn.Module
-    relu1: nn.Module
-    conv1: nn.Module
+    if TYPE_CHECKING:  # TorchScript would try to resolve these
+        norm1: nn.Module
+        relu1: nn.Module
+        conv1: nn.Module
 
     def __init__(
         self, num_input_features: int, growth_rate: int, bn_size: float, drop_rate: float = 0.0,
@@ -147,7 +148,9 @@ class DenseLayer(Composite, describes_forward=True):
         return steps + dropout
 
     def _concatenated(self, *features: Tensor) -> Tensor:
-        x = torch.cat(features, 1)
+        # A hook can tell the copy that stock makes even of a single tensor.
+        alone = len(features) == 1 and leaves.norm_kind(self.norm1) and not eligibility.is_observed(self.norm1)
+        x = features[0] if alone and eligibility.obstacle(features[0]) is None else torch.cat(features, 1)
         fused = runner.run_composite(self, x)
         return self._stock(x) if fused is None else fused
 

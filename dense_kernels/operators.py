@@ -60,7 +60,7 @@ def _decode(plan: list[int], numbers: list[float], backend: str, dtype: torch.dt
         axes = len(pooling) // 3
         size, stride, padding = (tuple(pooling[at : at + axes]) for at in range(1, 3 * axes, axes))
         window = Window(bool(pooling[0]), size, stride, padding)
-    options = Options(backend, dtype, bool(prepend), bool(recompute), bool(channels_last))
+    options = Options(backend, dtype, bool(prepend), bool(recompute), bool(channels_last), zero_padding=True)
     return Outline(tuple(lengths), tuple(numbers), window, options), filled
 
 

@@ -29,7 +29,7 @@ def update(stage: Stage, x: Tensor, moments: Tensor, running: Sequence[Running |
     group = stage.options.group
     count = pixels if group is None else exchange.total_pixels(pixels, moments, group)
     mean, var = moments.detach().unbind()
-    var = var * (count / (count - 1))
+    var = var + var / (count - 1)
     if counters := [entry.batches for _, entry in tracked if entry.batches is not None]:
         torch._foreach_add_(counters, 1)
 

@@ -88,7 +88,10 @@ class _Pass:
 
     def matrix(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         """A new matrix of at least `width` columns."""
-        return self.kernels.empty(rows, _row_stride(width, dtype), dtype)
+        matrix = self.kernels.empty(rows, _row_stride(width, dtype), dtype)
+        if self.stage.options.zero_padding and matrix.shape[1] > width:
+            matrix[:, width:].zero_()
+        return matrix
 
     def features(self, grid: Grid, channels: int, dtype: torch.dtype, last: bool) -> Tensor:
         """New `[N, C, ...]` features. They are no view, so their owner may write into them."""
@@ -156,6 +159,8 @@ class _Forward(_Pass):
         self.argmax: Tensor | None = None
         self.inner: list[Tensor] = []
         self.moments = x.new_empty((2, columns.total), dtype=statistics_dtype(x.dtype))
+        if stage.options.zero_padding:
+            self.moments.zero_()
 
         moments = self.moments_of(columns.input) if self.buffer_has_moments else None
         if reads_in_place(len(stage.layers), self.signature):

@@ -48,6 +48,7 @@ class Options(NamedTuple):
     prepend: bool = False  # a layer's channels go before the earlier ones
     recompute: bool = False  # backward recomputes the bottlenecks
     channels_last: bool = False  # the output's layout
+    zero_padding: bool = False  # leaves no part of a saved tensor undefined
     group: "torch.distributed.ProcessGroup | None" = None  # shares batch statistics
 
 

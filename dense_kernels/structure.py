@@ -1,7 +1,6 @@
 """How a module tells the fused path what its `forward` computes."""
 
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn import functional
@@ -35,7 +34,9 @@ class Layers(NamedTuple):
 class Described(nn.Module):
     """A module whose `forward` is known, until a subclass overrides it."""
 
-    _described_forward: ClassVar[Callable[..., Any] | None] = None
+    # Not annotated, because TorchScript would try to resolve the annotations.
+    _described_forward = None
+    __jit_ignored_attributes__ = ("_recipe", "_last_reading")
 
     def __init_subclass__(cls, describes_forward: bool = False, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -16,6 +16,30 @@ Index convolve(const Call& call) {
   return Kernel<Direct<FloatOperands>>::run(call);
 }
 
+// Multiplies in registers on every thread, and returns the FLOPs: the peak that kernels are held to.
+template <class Operands>
+Index spin(Index threads) {
+  constexpr Index kRounds = 1 << 22;
+  parallel(threads, [](Index) {
+    volatile float opaque = 0.001f;
+    Vec sums[kAccumulators];
+    const Vec a = splat(opaque), b = splat(opaque);
+    DK_UNROLL for (int i = 0; i < kAccumulators; ++i) sums[i] = splat(opaque);
+    for (Index round = 0; round < kRounds; ++round) {
+      DK_UNROLL for (int i = 0; i < kAccumulators; ++i) sums[i] = Operands::accumulate(sums[i], a, b);
+    }
+    DK_UNROLL for (int i = 0; i < kAccumulators; ++i) opaque = sums[i][0];
+  });
+  return threads * kRounds * kAccumulators * kLanes * Operands::kPack * 2;
+}
+
+Index spin(const SpinCall& call) {
+#if defined(__AVX512BF16__)
+  if (call.bfloat16_operands) return spin<Bfloat16Operands>(call.host.threads);
+#endif
+  return spin<FloatOperands>(call.host.threads);
+}
+
 template <class Call>
 Call unpack(const void* packed) {
   Call call;
@@ -34,6 +58,7 @@ Index DK_RUN(Operation operation, const void* call) {
     case kConvBackward: return convolve<ConvBackward>(unpack<ConvBackwardCall>(call));
     case kPool: return pool(unpack<PoolCall>(call));
     case kPoolBackward: return pool_backward(unpack<PoolBackwardCall>(call));
+    case kSpin: return spin(unpack<SpinCall>(call));
     case kSettle: return settle(unpack<SettleCall>(call));
   }
   return 0;

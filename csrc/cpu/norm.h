@@ -81,12 +81,14 @@ struct Tile {
   DK_INLINE Vec at(Index row, Index column) const { return load(data + row * stride + (column - first)); }
 };
 
-// The moments of the rows that one task has written.
+// The moments of the rows that one task has written: sums, in doubles, of deviations from its first
+// row. Plain squares would drown a small spread in a large mean.
 class Tally {
  public:
   Tally(Arena& arena, Index channels)
-      : mean_(arena.take<double>(round_up(channels, kLanes))),
-        squares_(arena.take<double>(round_up(channels, kLanes))) {}
+      : pivot_(arena.take<Doubles>(ceil_div(channels, kLanes))),
+        sum_(arena.take<Doubles>(ceil_div(channels, kLanes))),
+        squares_(arena.take<Doubles>(ceil_div(channels, kLanes))) {}
 
   // Stores the tile's columns into `out`, if that has data, and counts the values as stored.
   void write(const Tile& tile, Range columns, const Matrix& out, bool counted) {
@@ -102,52 +104,48 @@ class Tally {
   // Merges the columns of `count` tallies that lie `step` apart.
   static void finish(const Tally* all, Index count, Index step, Range columns, const Moments& out) {
     for (Index c = columns.first; c < columns.last; ++c) {
-      double rows = 0, mean = 0, squares = 0;
+      const double pivot = lane(all->pivot_, c);
+      double rows = 0, sum = 0, squares = 0;
       for (Index i = 0; i < count; ++i) {
         const Tally& tally = all[i * step];
-        const double delta = tally.mean_[c] - mean, weight = tally.count_ / (rows + tally.count_);
-        mean += delta * weight;
-        squares += tally.squares_[c] + delta * delta * rows * weight;
+        const double shift = lane(tally.pivot_, c) - pivot, own = lane(tally.sum_, c);
+        sum += own + shift * tally.count_;
+        squares += lane(tally.squares_, c) + shift * (2 * own + shift * tally.count_);
         rows += tally.count_;
       }
-      out.mean[c] = float(mean);
-      out.var[c] = float((squares < 0 ? 0 : squares) / rows);
+      const double mean = sum / rows, var = squares / rows - mean * mean;
+      out.mean[c] = float(pivot + mean);
+      out.var[c] = float(var < 0 ? 0 : var);
     }
   }
 
  private:
   template <bool Counted, class Columns, class T>
   DK_NOINLINE void write_group(const Tile tile, const Columns group, T* to, Index stride) {
-    // Deviations from a rough mean: plain squares would drown a small spread in a large mean.
-    Vec pivot[group.kSize] = {}, sum[group.kSize] = {}, squares[group.kSize] = {};
-    DK_UNROLL for (Index eighth = 0; eighth < 8; ++eighth) {
-      group.each([&](int v, Index c, auto) DK_LAMBDA { pivot[v] = multiply_add(tile.at(eighth * tile.rows / 8, c), splat(0.125f), pivot[v]); });
-    }
-    group.each([&](int v, Index, auto) DK_LAMBDA { pivot[v] = Format<T>::widen(Format<T>::narrow(pivot[v])); });
+    Doubles pivot[group.kSize], sum[group.kSize] = {}, squares[group.kSize] = {};
+    group.each([&](int v, Index c, auto) DK_LAMBDA {
+      if (count_ == 0) pivot[v] = widened(Format<T>::widen(Format<T>::narrow(tile.at(0, c))));
+      else if (Counted) pivot[v] = pivot_[c / kLanes], sum[v] = sum_[c / kLanes], squares[v] = squares_[c / kLanes];
+    });
     for (Index row = 0; row < tile.rows; ++row) {
       const Index offset = tile.pixels[row] * stride;
       group.each([&](int v, Index c, auto n) DK_LAMBDA {
         const auto stored = Format<T>::narrow(tile.at(row, c));
         if (to) write_lanes(to + offset + c, stored, n);
-        const Vec deviation = Format<T>::widen(stored) - pivot[v];
-        sum[v] += deviation;
-        squares[v] = multiply_add(deviation, deviation, squares[v]);
+        const Doubles value = widened(Format<T>::widen(stored));
+        DK_UNROLL for (int half = 0; Counted && half < 2; ++half) {
+          const auto deviation = value.half[half] - pivot[v].half[half];
+          sum[v].half[half] += deviation;
+          squares[v].half[half] += deviation * deviation;
+        }
       });
     }
-    if (Counted) group.each([&](int v, Index c, auto) DK_LAMBDA { merge(c, tile.rows, pivot[v], sum[v], squares[v]); });
+    group.each([&](int v, Index c, auto) DK_LAMBDA {
+      if (Counted) pivot_[c / kLanes] = pivot[v], sum_[c / kLanes] = sum[v], squares_[c / kLanes] = squares[v];
+    });
   }
 
-  DK_NOINLINE void merge(Index c, Index rows, Vec pivot, Vec sum, Vec squares) {
-    Doubles &mean = *reinterpret_cast<Doubles*>(mean_ + c), &total = *reinterpret_cast<Doubles*>(squares_ + c);
-    if (count_ == 0) mean = total = Doubles{};
-    const Doubles wide_sum = __builtin_convertvector(sum, Doubles), shift = wide_sum * (1.0 / rows);
-    const Doubles delta = __builtin_convertvector(pivot, Doubles) + shift - mean;
-    const double weight = double(rows) / double(count_ + rows);
-    mean += delta * weight;
-    total += __builtin_convertvector(squares, Doubles) - wide_sum * shift + delta * delta * (count_ * weight);
-  }
-
-  double *mean_, *squares_;
+  Doubles *pivot_, *sum_, *squares_;
   Index count_ = 0;
 };
 
@@ -155,7 +153,7 @@ class Tally {
 class Drain {
  public:
   Drain(Arena& arena, Index channels)
-      : padded_(round_up(channels, kLanes)), sums_(arena.take<double>(2 * padded_)) {}
+      : padded_(round_up(channels, kLanes)), sums_(arena.take<Doubles>(2 * padded_ / kLanes)) {}
 
   void clear() { std::memset(sums_, 0, 2 * padded_ * sizeof(double)); }
 
@@ -175,8 +173,8 @@ class Drain {
     for (Index c = columns.first; activation.present() && c < columns.last; ++c) {
       double dbeta = 0, moment = 0;
       for (Index i = 0; i < count; ++i) {
-        dbeta += all[i * step].sums_[c];
-        moment += all[i * step].sums_[all->padded_ + c];
+        dbeta += lane(all[i * step].sums_, c);
+        moment += lane(all[i * step].sums_, all->padded_ + c);
       }
       const double rstd = activation.rstd(c), dgamma = moment * rstd;
       sink.dbeta[c] = float(dbeta);
@@ -215,10 +213,12 @@ class Drain {
     group.each([&](int v, Index c, auto) DK_LAMBDA { add(c, sum[v]), add(padded_ + c, moment[v]); });
   }
 
-  DK_NOINLINE void add(Index at, Vec v) { *reinterpret_cast<Doubles*>(sums_ + at) += __builtin_convertvector(v, Doubles); }
+  DK_INLINE void add(Index at, Vec v) {
+    DK_UNROLL for (int half = 0; half < 2; ++half) sums_[at / kLanes].half[half] += widened(v).half[half];
+  }
 
   Index padded_;
-  double* sums_;
+  Doubles* sums_;
 };
 
 // Settles some rows of a gradient into `out`. Scratch is `Padded` to whole vectors.

@@ -11,7 +11,7 @@
 
 #define DK_INLINE inline __attribute__((always_inline))
 #define DK_NOINLINE __attribute__((noinline))
-#define DK_UNROLL _Pragma("GCC unroll 16")
+#define DK_UNROLL _Pragma("GCC unroll 24")
 #define DK_LAMBDA __attribute__((always_inline))
 
 // Each instruction set's build of these headers must keep its own copy of every function.
@@ -36,7 +36,11 @@ typedef std::int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef std::uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
 typedef std::uint8_t Bytes __attribute__((vector_size(kLanes)));
 
-typedef double Doubles __attribute__((vector_size(8 * kLanes), aligned(8)));
+// A Vec's lanes in double precision.
+struct Doubles {
+  typedef double Half __attribute__((vector_size(4 * kLanes)));
+  Half half[2];
+};
 
 struct Bfloat16 {
   std::uint16_t bits;
@@ -65,6 +69,18 @@ DK_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
   return a * b + c;
 #endif
 }
+
+DK_INLINE Doubles widened(Vec v) {
+#if defined(__AVX512F__)
+  return {{_mm512_cvtps_pd(_mm512_castps512_ps256(v)), _mm512_cvtps_pd(_mm512_extractf32x8_ps(v, 1))}};
+#elif defined(__AVX2__)
+  return {{_mm256_cvtps_pd(_mm256_castps256_ps128(v)), _mm256_cvtps_pd(_mm256_extractf128_ps(v, 1))}};
+#else
+  return {{{v[0], v[1]}, {v[2], v[3]}}};
+#endif
+}
+
+DK_INLINE double lane(const Doubles* all, Index at) { return reinterpret_cast<const double*>(all)[at]; }
 
 // NaN passes, as in PyTorch.
 DK_INLINE Vec relu(Vec x) {

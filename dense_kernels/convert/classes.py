@@ -3,7 +3,7 @@
 import functools
 import types
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -13,9 +13,12 @@ from .recipes import Recipe
 
 
 class Converted(Described):
-    _original: ClassVar[type[nn.Module]]
-    _kind: ClassVar[type["Converted"]]
-    _recipe: Recipe | None = None  # None in an nn.Sequential, whose steps are its children
+    if TYPE_CHECKING:  # TorchScript would try to resolve these
+        _original: ClassVar[type[nn.Module]]
+        _kind: ClassVar[type["Converted"]]
+        _recipe: Recipe | None
+    else:
+        _recipe = None  # as in an nn.Sequential, whose steps are its children
 
     def _fused(self, x: Tensor) -> Tensor | None:
         raise NotImplementedError

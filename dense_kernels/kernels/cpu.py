@@ -29,6 +29,7 @@ _LAYOUTS = {
         native.POOL: f"{_MATRIX}{_NORM}19q",
         native.POOL_BACKWARD: f"{_MATRIX}{_NORM}29q",
         native.SETTLE: "16q",
+        native.SPIN: "q",
     }.items()
 }
 
@@ -60,6 +61,11 @@ def current_level() -> str:
     if limit not in LEVELS:
         raise ValueError(f"expected DENSE_KERNELS_CPU_LEVEL from {', '.join(LEVELS)}, got {limit!r}")
     return limit if limit in (supported := supported_levels()) else supported[-1]
+
+
+def spin(dtype: torch.dtype) -> int:
+    """Keeps every thread multiplying in registers for a moment, and returns the FLOPs done."""
+    return int(_submit(LEVELS.index(current_level()), native.SPIN, 0, 0, torch.get_num_threads(), dtype == torch.bfloat16))
 
 
 def _norm(norm: Norm | None) -> tuple[object, ...]:

@@ -12,6 +12,8 @@ from typing import ClassVar, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+_WIDEST_ROW = 2**22  # a GPU addresses the rows of one tile with 32 bits
+
 
 class Grid(NamedTuple):
     """The pixels behind a matrix's rows: a batch of images with one to three axes."""
@@ -177,7 +179,7 @@ def is_matrix(features: Tensor) -> bool:
     if is_channels_last(features):
         return True
     step = features.stride(-1)
-    if features.stride(1) != 1 or step < features.shape[1]:
+    if features.stride(1) != 1 or not features.shape[1] <= step < _WIDEST_ROW:
         return False
     for axis in (*range(features.dim() - 1, 1, -1), 0):
         if features.shape[axis] > 1 and features.stride(axis) != step:

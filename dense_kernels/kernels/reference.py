@@ -115,12 +115,12 @@ class ReferenceKernels:
         features.copy_(as_features(x, Grid(len(features), features.shape[2:])))
 
     def moments(self, x: Tensor, out: Moments) -> None:
-        # Shifting by the first row makes a constant channel's mean exact.
-        first = _wide(x[:1]).sum(0)
-        shifted = x - first
-        mean = shifted.mean(0)
-        out.var.copy_(shifted.sub_(mean).square_().mean(0))
-        out.mean.copy_(first + mean)
+        # The second pass makes a constant channel's mean exact.
+        rough = x.mean(0, dtype=statistics_dtype(x.dtype))
+        shifted = x - rough
+        rest = shifted.mean(0)
+        out.var.copy_(shifted.sub_(rest).square_().mean(0))
+        out.mean.copy_(rough + rest)
 
     def conv(
         self, x: Tensor, norm: Norm | None, weight: Tensor, grid: Grid, out: Tensor,

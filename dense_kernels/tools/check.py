@@ -1,7 +1,7 @@
 """What was built, and whether it computes rightly on this machine."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,8 +14,6 @@ from ..kernels import cpu, native, trial
 from ..kernels.gpu import copies
 from . import accuracy, catalog
 from .precision import PRECISIONS
-
-CHECKED_PRECISIONS = ("fp32", "bf16", "fp16")
 
 
 class Outcome(NamedTuple):
@@ -64,15 +62,15 @@ def _case(make: Callable[[], nn.Module], shape: tuple[int, ...]) -> accuracy.Cas
     return accuracy.Case(ours, accuracy.as_stock(ours), torch.randn(shape, dtype=torch.float64))
 
 
-def outcomes(model: str | None, announce: Callable[[str], None]) -> Iterator[Outcome]:
+def outcomes(model: str | None, announce: Callable[[str], None], where: Sequence[torch.device] = (), precisions: Sequence[str] = ("fp32", "bf16", "fp16")) -> Iterator[Outcome]:
     subjects = dict(_SUBJECTS)
     if model is not None:
         if catalog.is_custom(model):
             raise ValueError("check takes a model of the family; `bench` compares the outputs of your own")
         catalog.build(model)
         subjects[model] = (functools.partial(catalog.build, model), (2, 3, 64, 64) if model in catalog.IMAGENET else (2, 3, 16, 16))
-    for device in devices():
-        for name in CHECKED_PRECISIONS:
+    for device in where or devices():
+        for name in precisions:
             outcome, precision = functools.partial(Outcome, str(device), name), PRECISIONS[name]
             announce(f"{device}, {name}: kernels")
             backend = kernels.backend_class(dk.backend_for(device, precision.compute)[0])

@@ -80,11 +80,11 @@ class Trainer:
         model = catalog.build(recipe.model, memory_efficient, in_channels=sample.shape[1], num_classes=data.classes)
         if recipe.stock:
             model = catalog.stock_twin(recipe.model, model)
-        elif self.ranks > 1:
-            model = nn.SyncBatchNorm.convert_sync_batchnorm(model)  # type: ignore[no-untyped-call]
         self.model = self.parallel = model.to(device, self.precision.parameters)
         if self.ranks > 1:
             self.parallel = nn.parallel.DistributedDataParallel(model)
+            if not recipe.stock:  # only now, because DDP refuses SyncBatchNorm on a CPU
+                nn.SyncBatchNorm.convert_sync_batchnorm(model)  # type: ignore[no-untyped-call]
         self.optimiser = torch.optim.SGD(model.parameters(), recipe.rate, 0.9, weight_decay=1e-4, nesterov=True, foreach=True)
         self.scaler = torch.amp.GradScaler(device.type, enabled=recipe.precision == "fp16")
         self.losses: list[list[float]] = []  # for each finished epoch, each step's

@@ -124,9 +124,10 @@ class TritonKernels(ReferenceKernels):
         return views
 
     def _pack(self, weights: list[Tensor], shapes: list[int], offsets: list[int], packed: Tensor) -> None:
+        programs = min(ceil_div(max(map(Tensor.numel, weights)), 4096), ceil_div(self.card.processors, 4))
         fields = _slots(shapes), _slots(offsets)
         start = compiled(
-            passes.pack_weights, (32, len(weights)), (weights[0], _slots([]), *fields, packed),
+            passes.pack_weights, (programs, len(weights)), (weights[0], _slots([]), *fields, packed),
             {"PRECISION": self.precision, "SLOTS": _PACK_SLOTS, "BLOCK": 1024},
         )
         tape.call(lambda to, *addresses: start(addresses[0], _slots(addresses), *fields, to), packed, *weights)

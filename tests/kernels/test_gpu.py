@@ -1,0 +1,84 @@
+"""What only a card can show."""
+
+import copy
+
+import pytest
+import torch
+import torchvision
+
+import dense_kernels as dk
+from dense_kernels.kernels.gpu import copies
+from dense_kernels.tools import accuracy
+from dense_kernels.tools.precision import FLOAT64, PRECISIONS
+from tests.support import BF16, assert_passes, images, state_after_step, twins
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_kernels_pass_their_vetting(dtype):
+    assert dk.backend_for("cuda", dtype) == ("triton", "")
+    assert copies.fault(torch.device("cuda", 0)) == ""
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_densenet121_is_accurate_on_the_tiles_that_training_uses(precision):
+    ours, stock, x = dk.densenet121(), torchvision.models.densenet121(), torch.randn(32, 3, 224, 224)
+    ours.load_state_dict(stock.state_dict())
+    found = [
+        accuracy.by_kind(accuracy.observe(model, x, chosen, "cuda"))
+        for model, chosen in ((stock, FLOAT64), (ours, PRECISIONS[precision]), (stock, PRECISIONS[precision]))
+    ]
+    assert_passes(accuracy.judge([(found[0], found[1], found[2:])]))
+
+
+def test_steps_repeat_bit_for_bit():
+    block, x = dk.DenseBlock(6, 64, 4, 32).cuda(), torch.randn(32, 64, 56, 56, device="cuda")
+    with BF16.autocast("cuda"):
+        first, *others = (state_after_step(copy.deepcopy(block), x.bfloat16()) for _ in range(4))
+    for other in others:
+        torch.testing.assert_close(other, first, rtol=0, atol=0)
+
+
+def test_a_step_can_be_captured_in_a_cuda_graph():
+    block, x = dk.DenseBlock(3, 16, 4, 8).cuda(), torch.randn(4, 16, 9, 9, device="cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        state_after_step(copy.deepcopy(block), x)
+    torch.cuda.synchronize()
+    plain, graph = copy.deepcopy(block), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = state_after_step(block, x)
+    x.normal_()
+    graph.replay()
+    torch.testing.assert_close(captured, state_after_step(plain, x), rtol=0, atol=0)
+
+
+def test_a_step_never_waits_for_the_device():
+    model, x = twins()[0].cuda(), images(device="cuda")
+    state_after_step(model, x)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        outputs = [state_after_step(model, x)[0] for _ in range(3)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert outputs[-1].isfinite().all()
+
+
+def test_kernels_run_on_the_current_stream():
+    block, x = dk.DenseBlock(2, 16, 4, 8).cuda().eval(), torch.randn(4, 16, 9, 9, device="cuda")
+    expected = [block(x) for _ in range(3)][-1]
+    late = torch.zeros_like(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)
+        found = block(late.copy_(x))
+    torch.cuda.synchronize()
+    assert torch.equal(found, expected)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two cards")
+def test_a_model_on_the_second_card_leaves_the_first_alone():
+    torch.cuda.reset_peak_memory_stats(0)
+    before = torch.cuda.max_memory_allocated(0)
+    state_after_step(twins()[0].to("cuda:1"), images(device="cuda:1"))
+    assert torch.cuda.max_memory_allocated(0) == before

@@ -1,0 +1,43 @@
+import ctypes
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from dense_kernels.kernels import native
+from dense_kernels.kernels.gpu import copies
+from dense_kernels.kernels.gpu.launch import TritonKernels
+from dense_kernels.kernels.protocol import Grid
+from dense_kernels.kernels.trial import Trial, disagreements
+
+pytestmark = pytest.mark.skipif(not shutil.which("nvcc") or torch.cuda.is_available(), reason="needs nvcc, and stands in for a card")
+
+
+@pytest.fixture(scope="module")
+def emulator(tmp_path_factory):
+    library, source = tmp_path_factory.mktemp("cuda") / "emulator.so", Path(__file__).with_name("cuda_on_cpu.cpp")
+    subprocess.run(["nvcc", "-std=c++20", "-O1", "-shared", "-Xcompiler", "-fPIC", source, "-o", library], check=True)
+    return ctypes.CDLL(str(library)).emulate
+
+
+def test_nvcc_built_the_library():
+    assert native.library("cuda").fault == ""
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_the_cuda_copies_equal_the_reference(emulator, dtype, channels_last, monkeypatch):
+    calls = []
+
+    def submit(operation, device, *fields):
+        calls.append(operation)
+        emulator(ctypes.c_int64(operation), copies._COPY.pack(*fields))
+
+    monkeypatch.setattr(copies, "available", lambda _: True)
+    monkeypatch.setattr(copies, "run_length", lambda *_: 64)
+    monkeypatch.setattr(copies, "submit", submit)
+    trial = Trial(Grid(3, (5, 7)), 37, 2, (1, 1), channels_last=channels_last, offset=3)
+    assert disagreements(TritonKernels, torch.device("cpu"), dtype, trial) == []
+    assert calls == [native.APPEND, native.EXPORT]

@@ -1,0 +1,77 @@
+"""Small models with stock twins, and assertions that apply the accuracy rule."""
+
+import copy
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from torchvision.models import densenet
+
+import dense_kernels as dk
+from dense_kernels.tools import accuracy
+from dense_kernels.tools.precision import PRECISIONS
+
+ROOT = Path(__file__).resolve().parents[1]
+SMALL = {"growth_rate": 8, "block_config": (2, 2), "num_init_features": 16, "num_classes": 5}
+FP32, BF16 = PRECISIONS["fp32"], PRECISIONS["bf16"]
+
+
+def twins(kind="built", **options):
+    """A small DenseNet of ours, built or converted, and torchvision's with the same state."""
+    stock = densenet.DenseNet(**SMALL | options)
+    accuracy.randomise(stock)
+    if kind == "converted":
+        return dk.fuse(copy.deepcopy(stock)), stock
+    ours = dk.DenseNet(**SMALL | options)
+    ours.load_state_dict(stock.state_dict())
+    return ours, stock
+
+
+def images(batch=3, **options):
+    return torch.randn(batch, 3, 20, 24, **options)
+
+
+def assert_passes(findings):
+    assert findings
+    failed = [finding for finding in findings if not finding.passed]
+    assert not failed, f"{len(failed)} of {len(findings)}: {failed[:5]}"
+
+
+def assert_accurate(make, shape, precision=FP32, device="cpu", **options):
+    """`make` returns our module and its stock twin, or ours alone to compare with its own graph."""
+
+    def build():
+        made = make()
+        ours, stock = made if isinstance(made, tuple) else (made, accuracy.as_stock(made))
+        return accuracy.Case(ours.double(), stock.double(), torch.randn(shape, dtype=torch.float64))
+
+    assert_passes(accuracy.compare(build, precision, device, **options))
+
+
+def assert_same(ours, stock):
+    """For float64 results: trees of tensors that agree as the accuracy rule demands."""
+    tolerance = accuracy.FLOAT64_TOLERANCE
+    torch.testing.assert_close(ours, stock, rtol=tolerance, atol=tolerance)
+
+
+def state_after_step(model, x):
+    y = model(x)
+    y.square().sum().backward()
+    return y.detach(), {name: p.grad for name, p in model.named_parameters()}, dict(model.named_buffers())
+
+
+def is_fused(model, x):
+    paths = dk.explain(model, x)
+    return bool(paths) and all(path.fused for path in paths)
+
+
+def python(*arguments, cwd=ROOT, check=True, **environment):
+    """Runs Python in a process of its own, where Triton compiles unless told otherwise."""
+    inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], cwd=cwd, env=inherited | environment, text=True, capture_output=True
+    )
+    assert not (check and done.returncode), done.stdout[-3000:] + done.stderr[-3000:]
+    return done
