@@ -76,7 +76,7 @@ DK_INLINE Doubles widened(Vec v) {
 #elif defined(__AVX2__)
   return {{_mm256_cvtps_pd(_mm256_castps256_ps128(v)), _mm256_cvtps_pd(_mm256_extractf128_ps(v, 1))}};
 #else
-  return {{{v[0], v[1]}, {v[2], v[3]}}};
+  return {{Doubles::Half{v[0], v[1]}, Doubles::Half{v[2], v[3]}}};
 #endif
 }
 
