@@ -35,7 +35,9 @@ NVCC_FLAGS = (
 
 def source_hash() -> str:
     """As `dense_kernels.kernels.native` computes it."""
-    files = sorted(path for path in SOURCES.rglob("*") if path.suffix in (".h", ".cpp", ".cu", ".cuh"))
+    files = sorted(
+        path for path in SOURCES.rglob("*") if path.suffix in (".h", ".cpp", ".cu", ".cuh")
+    )
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:16]
 
 
@@ -47,11 +49,17 @@ def cpu_commands(define: str) -> dict[str, tuple[list[str], str]]:
     levels = {"baseline": "", **(X86_LEVELS if machine.startswith("x86_64") else {})}
     objects = {"entry.o": f"{define} -c {quoted(SOURCES / 'cpu/entry.cpp')}"}
     for level, options in levels.items():
-        objects[f"{level}.o"] = f"{options} -DDK_RUN=run_{level} -c {quoted(SOURCES / 'cpu/kernels.cpp')}"
+        objects[f"{level}.o"] = (
+            f"{options} -DDK_RUN=run_{level} -c {quoted(SOURCES / 'cpu/kernels.cpp')}"
+        )
     commands: dict[str, tuple[list[str], str]] = {
-        name: ([], f"{compiler} {flags} {rest} -MD -MF {name}.d -o {name}") for name, rest in objects.items()
+        name: ([], f"{compiler} {flags} {rest} -MD -MF {name}.d -o {name}")
+        for name, rest in objects.items()
     }
-    commands["library"] = (list(objects), f"{compiler} {flags} -shared {' '.join(objects)} -o library")
+    commands["library"] = (
+        list(objects),
+        f"{compiler} {flags} -shared {' '.join(objects)} -o library",
+    )
     return commands
 
 
@@ -86,7 +94,11 @@ class NinjaBuild(build_ext):
             except (OSError, subprocess.CalledProcessError) as error:
                 output = str(getattr(error, "output", None) or error)
                 print(f"warning: the {name} library is left out:\n{output}", file=sys.stderr)
-                errors = [line for line in output.splitlines() if "error" in line.lower() and " -o " not in line]
+                errors = [
+                    line
+                    for line in output.splitlines()
+                    if "error" in line.lower() and " -o " not in line
+                ]
                 omitted[name] = (errors or output.splitlines())[0][:300]
         (target / RECORD).write_text(f"SOURCE_HASH = {digest!r}\nOMITTED = {omitted!r}\n")
 
@@ -95,13 +107,20 @@ class NinjaBuild(build_ext):
         folder.mkdir(parents=True, exist_ok=True)
         lines = ["rule run", "  command = $line", "  description = $out"]
         for output, (inputs, command) in commands.items():
-            lines += [f"build {output}: run {' '.join(inputs)}", f"  line = {command.replace('$', '$$')}"]
+            lines += [
+                f"build {output}: run {' '.join(inputs)}",
+                f"  line = {command.replace('$', '$$')}",
+            ]
             lines += [f"  depfile = {output}.d"] if output.endswith(".o") else []
         (folder / "build.ninja").write_text("\n".join(lines) + "\n")
         program = shutil.which("ninja") or shutil.which("ninja", path=Path(sys.executable).parent)
         # A bare `python setup.py build_ext` on an offline machine may have no ninja.
         for line in [quoted(program)] if program else [command for _, command in commands.values()]:
-            print(subprocess.check_output(line, shell=True, cwd=folder, text=True, stderr=subprocess.STDOUT))
+            print(
+                subprocess.check_output(
+                    line, shell=True, cwd=folder, text=True, stderr=subprocess.STDOUT
+                )
+            )
         return folder / "library"
 
     def get_outputs(self) -> list[str]:

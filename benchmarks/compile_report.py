@@ -1,9 +1,9 @@
 """What the GPU path compiles to and launches, found without a GPU. All of it is counts.
 
-    python benchmarks/compile_report.py            DenseNet-121, bf16, batch 256, sm_90
-    python benchmarks/compile_report.py --json     the same, as five numbers
-    python benchmarks/compile_report.py --check    every model, precision and card; exits 1 on a fault
-    python benchmarks/compile_report.py --host     host time for a step, with launches stubbed
+python benchmarks/compile_report.py            DenseNet-121, bf16, batch 256, sm_90
+python benchmarks/compile_report.py --json     the same, as five numbers
+python benchmarks/compile_report.py --check    every model, precision and card; exits 1 on a fault
+python benchmarks/compile_report.py --host     host time for a step, with launches stubbed
 """
 
 import argparse
@@ -44,17 +44,30 @@ def _model(name: str) -> nn.Module:
     return MODELS[name][0]()
 
 
-def step(name: str, precision: str, card: int, shape: tuple[int, ...] | None = None) -> dict[str, list[Launch]]:
+def step(
+    name: str, precision: str, card: int, shape: tuple[int, ...] | None = None
+) -> dict[str, list[Launch]]:
     """The launches of training and of inference. With a `shape` of its own, nothing is compiled."""
     return {
-        mode: record(_model(name), shape or MODELS[name][1], PRECISIONS[precision], mode == "training", card, shape is None)
+        mode: record(
+            _model(name),
+            shape or MODELS[name][1],
+            PRECISIONS[precision],
+            mode == "training",
+            card,
+            shape is None,
+        )
         for mode in MOST_LAUNCHES
     }
 
 
 def _binaries(modes: dict[str, list[Launch]]) -> list[Launch]:
     """One launch of each binary."""
-    return list({each.binary: each for launches in modes.values() for each in launches if each.binary}.values())
+    return list(
+        {
+            each.binary: each for launches in modes.values() for each in launches if each.binary
+        }.values()
+    )
 
 
 def summary() -> dict[str, float]:
@@ -70,16 +83,24 @@ def summary() -> dict[str, float]:
 
 def print_table() -> None:
     for mode, launches in step("densenet121", "bf16", 90).items():
-        print(f"\n| {mode} | launches | MB per image | registers | issue time / roofline |\n|---|--:|--:|--:|--:|")
+        print(
+            f"\n| {mode} | launches | MB per image | registers | issue time / roofline |\n|---|--:|--:|--:|--:|"
+        )
         kinds = defaultdict(list)
         for each in launches:
-            kinds["PyTorch's own" if each.name.startswith("torch") else counts.kind(each)].append(each)
+            kinds["PyTorch's own" if each.name.startswith("torch") else counts.kind(each)].append(
+                each
+            )
         for kind, alike in kinds.items():
-            registers = max((counts.inspect(each.binary).registers for each in alike if each.binary), default="")
+            registers = max(
+                (counts.inspect(each.binary).registers for each in alike if each.binary), default=""
+            )
             ratio = ""
             if alike[0].name in counts.HOT_KERNELS:
                 ratio = f"{sum(map(counts.issue_seconds, alike)) / sum(map(counts.roofline_seconds, alike)):.2f}"
-            print(f"| {kind} | {len(alike)} | {sum(map(counts.traffic, alike)) / 256e6:.1f} | {registers} | {ratio} |")
+            print(
+                f"| {kind} | {len(alike)} | {sum(map(counts.traffic, alike)) / 256e6:.1f} | {registers} | {ratio} |"
+            )
     print(f"\nTriton {triton.__version__}: {summary()}")
 
 
@@ -96,7 +117,11 @@ def compile_faults(precision: str, card: int) -> list[str]:
                 faults.append(f"{label}: {counts.kind(each)} needs {shared} bytes of shared memory")
             if (precision, card) == ("bf16", 90) and each.name in counts.HOT_KERNELS:
                 code = counts.inspect(each.binary)
-                if code.spill_bytes or not code.tensor_cores or not ((code.wide_loads and code.wide_stores) or name == "bc-100-12"):
+                if (
+                    code.spill_bytes
+                    or not code.tensor_cores
+                    or not ((code.wide_loads and code.wide_stores) or name == "bc-100-12")
+                ):
                     faults.append(f"{label}: {counts.kind(each)} has {code}")
     return faults
 
@@ -122,8 +147,12 @@ def launch_faults() -> Iterator[str]:
 
 def check(precisions: list[str], cards: list[int]) -> int:
     jobs = [(precision, card) for precision in precisions for card in cards]
-    with ProcessPoolExecutor(min(os.cpu_count() or 1, len(jobs)), multiprocessing.get_context("spawn")) as pool:
-        faults = [fault for found in pool.map(compile_faults, *zip(*jobs, strict=True)) for fault in found]
+    with ProcessPoolExecutor(
+        min(os.cpu_count() or 1, len(jobs)), multiprocessing.get_context("spawn")
+    ) as pool:
+        faults = [
+            fault for found in pool.map(compile_faults, *zip(*jobs, strict=True)) for fault in found
+        ]
     faults += launch_faults()
     print("\n".join(faults) or f"Triton {triton.__version__}: no faults")
     return 1 if faults else 0
@@ -146,16 +175,22 @@ def print_host_time() -> None:
         model = cls(1, num_init_features=2, bn_size=1, num_classes=2)
         steps[name] = functools.partial(train, model, list(model.parameters()))
     with offline_card(90), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
-        rounds = [{name: timeit.timeit(run, number=1) for name, run in steps.items()} for _ in range(40)]
+        rounds = [
+            {name: timeit.timeit(run, number=1) for name, run in steps.items()} for _ in range(40)
+        ]
     for name in steps:
         print(f"{name}: {min(times[name] for times in rounds) * 1e3:.1f} ms")
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     for flag in ("--json", "--check", "--host"):
         parser.add_argument(flag, action="store_true")
-    parser.add_argument("--precisions", nargs="+", default=["bf16", "fp16", "fp32"], choices=PRECISIONS)
+    parser.add_argument(
+        "--precisions", nargs="+", default=["bf16", "fp16", "fp32"], choices=PRECISIONS
+    )
     parser.add_argument("--cards", nargs="+", type=int, default=list(CARDS), choices=CARDS)
     options = parser.parse_args()
     if options.check:

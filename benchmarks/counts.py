@@ -36,7 +36,9 @@ def inspect(binary: Any) -> Code:
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
         text = subprocess.run(command, text=True, capture_output=True, check=True).stdout
     usage = {name: int(value) for name, value in re.findall(r"(REG|STACK):(\d+)", text)}
-    listing = [(int(at, 16), line) for at, line in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", text)]
+    listing = [
+        (int(at, 16), line) for at, line in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", text)
+    ]
     products = [at for at, line in listing if re.search(r"\b(HMMA|HGMMA|UTC\w*MMA)", line)]
     loops: dict[int, int] = {}
     for at, line in listing:
@@ -48,8 +50,12 @@ def inspect(binary: Any) -> Code:
     for at, line in listing:
         depths[sum(first <= at <= last for first, last in loops.items())] += "NOP" not in line
     loads = [line for _, line in listing if re.search(r"\bLDG", line) and "LDGDEPBAR" not in line]
-    wide = any(".128" in line for line in loads) and not any(re.search(r"\.[US]16", line) for line in loads)
-    return Code(usage["REG"], usage["STACK"], bool(products), wide, "STG.E.128" in text, tuple(depths))
+    wide = any(".128" in line for line in loads) and not any(
+        re.search(r"\.[US]16", line) for line in loads
+    )
+    return Code(
+        usage["REG"], usage["STACK"], bool(products), wide, "STG.E.128" in text, tuple(depths)
+    )
 
 
 def traffic(launch: Launch) -> int:
@@ -58,7 +64,11 @@ def traffic(launch: Launch) -> int:
     Programs that share rows have adjacent numbers, so their repeated reads are taken to hit L2.
     Nothing is taken to stay there between launches.
     """
-    sizes = {name: value.bytes for name, value in launch.arguments.items() if isinstance(value, Footprint)}
+    sizes = {
+        name: value.bytes
+        for name, value in launch.arguments.items()
+        if isinstance(value, Footprint)
+    }
     if launch.name == "pack_weights":  # reads float32 through addresses
         return 3 * sizes["packed"]
     return sum(sizes.values()) + (sizes["partial"] if launch.arguments.get("ACCUMULATE") else 0)
@@ -69,7 +79,11 @@ def flops(launch: Launch) -> int:
     if launch.name not in HOT_KERNELS:
         return 0
     taps = a["side_depth"] * a["side_height"] * (a.get("side_width") or 1 + 2 * a["SHIFT"])
-    products = 1 if launch.name == "conv_forward" else (a["partial"] is not None) + (a["dweights"] is not None)
+    products = (
+        1
+        if launch.name == "conv_forward"
+        else (a["partial"] is not None) + (a["dweights"] is not None)
+    )
     return int(2 * products * a["pixels"] * a["inputs"] * a["outputs"] * taps)
 
 
@@ -85,10 +99,16 @@ def issue_seconds(launch: Launch) -> float:
     if launch.name == "conv_forward":
         steps = a["side_depth"] * a["side_height"] * math.ceil(a["inputs"] / a["TERMS"])
     else:
-        steps = math.ceil(a["side_depth"] * a["side_height"] * a["side_width"] * a["outputs"] / a["TERMS"])
+        steps = math.ceil(
+            a["side_depth"] * a["side_height"] * a["side_width"] * a["outputs"] / a["TERMS"]
+        )
     trips = (1, max(tiles, 1), max(tiles, 1) * steps)
-    per_warp = sum(count * times for count, times in zip(inspect(launch.binary).depths, trips, strict=False))
-    return float(per_warp * launch.binary.metadata.num_warps * launch.grid[0] / INSTRUCTIONS_PER_SECOND)
+    per_warp = sum(
+        count * times for count, times in zip(inspect(launch.binary).depths, trips, strict=False)
+    )
+    return float(
+        per_warp * launch.binary.metadata.num_warps * launch.grid[0] / INSTRUCTIONS_PER_SECOND
+    )
 
 
 def kind(launch: Launch) -> str:

@@ -38,8 +38,18 @@ TARGETS = {
     "train-256": (TRAINING, f"{OURS}-last", 3, 2),
     "train-32": (dataclasses.replace(TRAINING, batch=32), f"{OURS}-last", 1.5, None),
     "infer-256": (dataclasses.replace(TRAINING, mode="inference"), f"{OURS}-last", None, 2),
-    "infer-1": (dataclasses.replace(TRAINING, mode="inference", batch=1), f"{OURS}-graph", None, 1.5),
-    "cifar-64": (dataclasses.replace(TRAINING, model="bc-100-12", batch=64, size=(32, 32)), f"{OURS}-graph", None, 2),
+    "infer-1": (
+        dataclasses.replace(TRAINING, mode="inference", batch=1),
+        f"{OURS}-graph",
+        None,
+        1.5,
+    ),
+    "cifar-64": (
+        dataclasses.replace(TRAINING, model="bc-100-12", batch=64, size=(32, 32)),
+        f"{OURS}-graph",
+        None,
+        2,
+    ),
 }
 COMPILERS = ("compile-graph", "compile-last", "compile-autotune")
 
@@ -54,10 +64,21 @@ class Suite:
         return torch.device("cpu") if self.rehearse else torch.device("cuda", 0)
 
     def command(self, *arguments: str) -> list[str]:
-        return [sys.executable, __file__, "--out", str(self.out), *["--rehearse"] * self.rehearse, *arguments]
+        return [
+            sys.executable,
+            __file__,
+            "--out",
+            str(self.out),
+            *["--rehearse"] * self.rehearse,
+            *arguments,
+        ]
 
     def sized(self, work: Workload) -> Workload:
-        return dataclasses.replace(work, model="bc-10-4", batch=2, size=(8, 8), device="cpu") if self.rehearse else work
+        return (
+            dataclasses.replace(work, model="bc-10-4", batch=2, size=(8, 8), device="cpu")
+            if self.rehearse
+            else work
+        )
 
     def race(self, label: str, work: Workload, ours: str, peer: str, target: float | None) -> None:
         if self.rehearse:  # a CPU has no graphs, and compiles for minutes
@@ -69,7 +90,8 @@ class Suite:
             raise RuntimeError(f"{label}: {own['note']} {other['note']}")
         line = (
             f"{label}: {own['median_ms']:.2f} ms, {peer} {other['median_ms']:.2f} ms: "
-            f"{other['median_ms'] / own['median_ms']:.2f}x" + (f" (target {target}x)" if target else "")
+            f"{other['median_ms'] / own['median_ms']:.2f}x"
+            + (f" (target {target}x)" if target else "")
         )
         self.note(line)
 
@@ -80,9 +102,14 @@ class Suite:
 
     def first(self) -> None:
         if not self.rehearse:
-            subprocess.run([sys.executable, "setup.py", "-q", "build_ext", "--inplace"], cwd=ROOT, check=True)
+            subprocess.run(
+                [sys.executable, "setup.py", "-q", "build_ext", "--inplace"], cwd=ROOT, check=True
+            )
         self.note(f"{results.environment(str(self.device))}\n{check.installation()}")
-        if not self.rehearse and (verdict := dk.backend_for(self.device, torch.bfloat16))[0] != "triton":
+        if (
+            not self.rehearse
+            and (verdict := dk.backend_for(self.device, torch.bfloat16))[0] != "triton"
+        ):
             raise RuntimeError(verdict[1])
         outcomes = list(check.outcomes(None, lambda _: None, [self.device], ["bf16"]))
         self.note("\n".join(map(str, outcomes)))
@@ -96,12 +123,18 @@ class Suite:
             self.note(f"{', '.join(files)}: not run, because hypothesis is not installed")
             return
         selection = [*files, "-k", "triton"] if files else ["tests/kernels/test_gpu.py"]
-        subprocess.run([sys.executable, "-m", "pytest", "-q", *["--collect-only"] * self.rehearse, *selection], cwd=ROOT, check=True)
+        subprocess.run(
+            [sys.executable, "-m", "pytest", "-q", *["--collect-only"] * self.rehearse, *selection],
+            cwd=ROOT,
+            check=True,
+        )
 
     def small_cases(self) -> None:
         """What compute-sanitizer watches."""
         for trial in TRIALS[: 1 if self.rehearse else None]:
-            if faults := disagreements(kernels.backend_class("triton"), self.device, torch.bfloat16, trial):
+            if faults := disagreements(
+                kernels.backend_class("triton"), self.device, torch.bfloat16, trial
+            ):
                 raise RuntimeError(f"wrong results in {faults}")
         work = self.sized(dataclasses.replace(TRAINING, model="bc-10-12", batch=3, size=(9, 11)))
         with dk.use_backend("triton"):  # vetting was just done
@@ -112,7 +145,9 @@ class Suite:
         watcher = [] if self.rehearse else [program, f"--tool={tool}", "--error-exitcode=1"]
         # Without the cache, each tensor is an allocation whose end the sanitizer knows.
         environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-        subprocess.run([*watcher, *self.command("--inside", "small-cases")], env=environment, check=True)
+        subprocess.run(
+            [*watcher, *self.command("--inside", "small-cases")], env=environment, check=True
+        )
 
     def roofline(self) -> None:
         from benchmarks import roofline
@@ -122,39 +157,70 @@ class Suite:
 
     def first_steps(self) -> None:
         model = self.sized(TRAINING).place(self.sized(TRAINING).build())
-        for label, target, batch, side in (("first step", 30, 256, 224), ("new batch", 5, 24, 224), ("new size", 5, 24, 321)):
+        for label, target, batch, side in (
+            ("first step", 30, 256, 224),
+            ("new batch", 5, 24, 224),
+            ("new size", 5, 24, 321),
+        ):
             work = self.sized(dataclasses.replace(TRAINING, batch=batch, size=(side, side)))
-            self.note(f"{label}: {bench.timed(work.step(model, work.input(True)), self.device):.1f} s (target {target} s)")
+            self.note(
+                f"{label}: {bench.timed(work.step(model, work.input(True)), self.device):.1f} s (target {target} s)"
+            )
 
     def cold_start(self) -> None:
         with tempfile.TemporaryDirectory() as cache:
-            subprocess.run(self.command("--inside", "first-steps"), env=os.environ | {"TRITON_CACHE_DIR": cache}, check=True)
+            subprocess.run(
+                self.command("--inside", "first-steps"),
+                env=os.environ | {"TRITON_CACHE_DIR": cache},
+                check=True,
+            )
 
     def never_slower(self, models: tuple[str, ...], precisions: tuple[str, ...]) -> None:
         for model in models[: 1 if self.rehearse else None]:
             for precision in precisions:
                 for mode in ("train", "inference"):
-                    work = Workload(model, 64, catalog.parse_size(None, 2, model), 3, precision, "cuda:0", mode)
+                    work = Workload(
+                        model, 64, catalog.parse_size(None, 2, model), 3, precision, "cuda:0", mode
+                    )
                     self.race(f"{model}-{precision}-{mode}", work, f"{OURS}-last", "eager-last", 1)
 
     def stages(self) -> dict[str, Any]:
-        stages: dict[str, Any] = {"first": self.first, "tests": self.tests, "roofline": self.roofline}
-        stages |= {tool: functools.partial(self.sanitizer, tool) for tool in ("memcheck", "racecheck")}
+        stages: dict[str, Any] = {
+            "first": self.first,
+            "tests": self.tests,
+            "roofline": self.roofline,
+        }
+        stages |= {
+            tool: functools.partial(self.sanitizer, tool) for tool in ("memcheck", "racecheck")
+        }
         stages["cold-start"] = self.cold_start
-        stages["precisions"] = functools.partial(self.never_slower, ("densenet121",), ("fp32", "fp16"))
-        stages["family"] = functools.partial(self.never_slower, (*catalog.IMAGENET[1:], "basic-40-12", "bc-190-40"), ("bf16",))
+        stages["precisions"] = functools.partial(
+            self.never_slower, ("densenet121",), ("fp32", "fp16")
+        )
+        stages["family"] = functools.partial(
+            self.never_slower, (*catalog.IMAGENET[1:], "basic-40-12", "bc-190-40"), ("bf16",)
+        )
         for peer in COMPILERS[: 1 if self.rehearse else None]:
             for label, (work, ours, _, target) in TARGETS.items():
                 if target:
-                    stages[f"{label}-{peer}"] = functools.partial(self.race, f"{label}-{peer}", work, ours, peer, target)
-        for name, file in (("kernel-tests", "kernels/test_backends"), ("module-tests", "test_modules")):
+                    stages[f"{label}-{peer}"] = functools.partial(
+                        self.race, f"{label}-{peer}", work, ours, peer, target
+                    )
+        for name, file in (
+            ("kernel-tests", "kernels/test_backends"),
+            ("module-tests", "test_modules"),
+        ):
             stages[name] = functools.partial(self.tests, f"tests/{file}.py")
         return stages
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("stages", nargs="*", help=f"default: {' '.join(Suite(ROOT, False).stages())}")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "stages", nargs="*", help=f"default: {' '.join(Suite(ROOT, False).stages())}"
+    )
     parser.add_argument("--out", type=Path, default=Path(os.environ.get("OUT", "gpu-results")))
     parser.add_argument("--rehearse", action="store_true")
     parser.add_argument("--inside", action="store_true", help="run the stages in this process")
@@ -178,7 +244,9 @@ def main() -> int:
             limited = ["timeout", str(STAGE_SECONDS), *suite.command("--inside", name)]
             status = subprocess.run(limited, stdout=log, stderr=subprocess.STDOUT).returncode
         print(Path(log.name).read_text()[-3000:])
-        suite.note(f"== {name}: {'ran out of time' if status == 124 else 'FAILED' if status else 'ok'}")
+        suite.note(
+            f"== {name}: {'ran out of time' if status == 124 else 'FAILED' if status else 'ok'}"
+        )
         failed += bool(status)
     return 1 if failed else 0
 

@@ -88,7 +88,9 @@ def install() -> None:
     launch.compiled = _interpreted
 
 
-def _interpreted(kernel: Any, programs: tuple[int, ...], args: Any, constants: dict[str, Any]) -> Any:
+def _interpreted(
+    kernel: Any, programs: tuple[int, ...], args: Any, constants: dict[str, Any]
+) -> Any:
     """As `launch.compiled`. The interpreter needs each address to come with its dtype."""
     extents = {
         at: (arg.dtype, arg.untyped_storage().nbytes(), arg.storage_offset() * arg.itemsize)

@@ -23,7 +23,9 @@ class Layer(NamedTuple):
     flops: int  # of the direct convolution
 
 
-def layers(device: torch.device, dtype: torch.dtype, batch: int, block: tuple[int, int, int]) -> Iterator[Layer]:
+def layers(
+    device: torch.device, dtype: torch.dtype, batch: int, block: tuple[int, int, int]
+) -> Iterator[Layer]:
     side, channels, width = block
     backend = kernels.backend_class(dk.backend_for(device, dtype)[0])(device, dtype)
     grid = Grid(batch, (side, side))
@@ -36,21 +38,47 @@ def layers(device: torch.device, dtype: torch.dtype, batch: int, block: tuple[in
 
     def norm_and_sink(x: Tensor, accumulate: bool) -> tuple[Norm, Sink]:
         mean, var, gamma, beta, dgamma, dbeta, offset, slope = vectors(8, x.shape[1])
-        sink = Sink(matrix(x.shape[1], x.stride(0)), accumulate, dgamma, dbeta, Correction(offset, slope, mean))
+        sink = Sink(
+            matrix(x.shape[1], x.stride(0)),
+            accumulate,
+            dgamma,
+            dbeta,
+            Correction(offset, slope, mean),
+        )
         return Norm(mean, var + 1, gamma, beta, 1e-5), sink
 
     for taps, x, outputs in ((1, matrix(channels, width + 32), 128), (3, matrix(128), 32)):
         raw = torch.randn(outputs, x.shape[1], taps, taps, device=device) / 30
-        (weight,), (norm, sink), y = backend.prepare([raw]), norm_and_sink(x, taps == 1), matrix(outputs)
+        (weight,), (norm, sink), y = (
+            backend.prepare([raw]),
+            norm_and_sink(x, taps == 1),
+            matrix(outputs),
+        )
         dy = Gradient(matrix(outputs), matrix(outputs), Correction(*vectors(3, outputs)))
         flops = 2 * grid.pixels * raw.numel()
-        run = functools.partial(backend.conv, x, norm, weight, grid, y, Moments(*vectors(2, outputs)))
+        run = functools.partial(
+            backend.conv, x, norm, weight, grid, y, Moments(*vectors(2, outputs))
+        )
         yield Layer(f"{taps}x{taps} forward", side, run, x.nbytes + y.nbytes, flops)
-        run = functools.partial(backend.conv_backward, x, norm, weight, grid, dy, sink, torch.empty_like(raw))
-        yield Layer(f"{taps}x{taps} backward", side, run, (2 + sink.accumulate) * x.nbytes + 2 * y.nbytes, 2 * flops)
+        run = functools.partial(
+            backend.conv_backward, x, norm, weight, grid, dy, sink, torch.empty_like(raw)
+        )
+        yield Layer(
+            f"{taps}x{taps} backward",
+            side,
+            run,
+            (2 + sink.accumulate) * x.nbytes + 2 * y.nbytes,
+            2 * flops,
+        )
 
     x, window = matrix(width, width + 32), Window(False, (2, 2), (2, 2), (0, 0))
     (norm, sink), y = norm_and_sink(x, False), matrix(width, rows=window.pooled(grid).pixels)
-    yield Layer("pool forward", side, functools.partial(backend.pool, x, norm, grid, window, y, None), x.nbytes + y.nbytes, 0)
+    yield Layer(
+        "pool forward",
+        side,
+        functools.partial(backend.pool, x, norm, grid, window, y, None),
+        x.nbytes + y.nbytes,
+        0,
+    )
     run = functools.partial(backend.pool_backward, x, norm, grid, window, y, None, sink)
     yield Layer("pool backward", side, run, 2 * x.nbytes + y.nbytes, 0)

@@ -46,7 +46,9 @@ class Footprint(NamedTuple):
     @staticmethod
     def of(tensor: Tensor) -> "Footprint":
         if tensor.dim() == 2 and not tensor.is_contiguous():  # memory moves in 32-byte sectors
-            return Footprint(tensor.shape[0] * math.ceil(tensor.shape[1] * tensor.itemsize / 32) * 32)
+            return Footprint(
+                tensor.shape[0] * math.ceil(tensor.shape[1] * tensor.itemsize / 32) * 32
+            )
         return Footprint(tensor.nbytes)
 
 
@@ -116,8 +118,16 @@ class _TorchLaunches(TorchDispatchMode):
         tensors = [t for t in tree_leaves((args, result)) if isinstance(t, Tensor)]
         arguments = {str(index): Footprint(t.nbytes) for index, t in enumerate(tensors)}
         # A foreach launch takes 64 tensors or more; a convolution also changes its weight's layout.
-        count = math.ceil(len(args[0]) / 64) if name.startswith("_foreach") else 2 if "convolution" in name else 1
-        self.launches += [Launch(f"torch {name}", (1,), arguments if i == 0 else {}) for i in range(count)]
+        count = (
+            math.ceil(len(args[0]) / 64)
+            if name.startswith("_foreach")
+            else 2
+            if "convolution" in name
+            else 1
+        )
+        self.launches += [
+            Launch(f"torch {name}", (1,), arguments if i == 0 else {}) for i in range(count)
+        ]
         return result
 
 
@@ -126,7 +136,11 @@ def _like(tensor: Tensor, device: str) -> Tensor:
 
 
 def record(
-    model: nn.Module, shape: tuple[int, ...], precision: Precision, training: bool, capability: int,
+    model: nn.Module,
+    shape: tuple[int, ...],
+    precision: Precision,
+    training: bool,
+    capability: int,
     compiled: bool = True,
 ) -> list[Launch]:
     """Every launch of one step on a channels-last input. The model's values become garbage."""
@@ -152,7 +166,9 @@ def record(
         mock.patch.object(tape, "run", lambda plan, tensors, work: work()),
         mock.patch.object(copies, "append", functools.partial(note_copy, copies.append)),
         mock.patch.object(copies, "export", functools.partial(note_copy, copies.export)),
-        mock.patch.object(torch._C, "_len_torch_dispatch_stack", lambda: 0),  # or nothing would fuse
+        mock.patch.object(
+            torch._C, "_len_torch_dispatch_stack", lambda: 0
+        ),  # or nothing would fuse
         torch.set_grad_enabled(training),
         _TorchLaunches(launches),
     ):

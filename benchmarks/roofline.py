@@ -14,15 +14,25 @@ from dense_kernels.tools import bench, catalog, results
 from dense_kernels.tools.precision import PRECISIONS
 
 
-def seconds(steps: dict[str, Callable[[], object]], device: torch.device, rounds: int = 3) -> dict[str, float]:
+def seconds(
+    steps: dict[str, Callable[[], object]], device: torch.device, rounds: int = 3
+) -> dict[str, float]:
     if device.type == "cuda":
         from triton.testing import do_bench_cudagraph  # which leaves out the host's time
 
-        return {name: do_bench_cudagraph(step, return_mode="median") / 1e3 for name, step in steps.items()}
-    return {name: statistics.median(samples) for name, samples in bench.alternate(steps, device, rounds).items()}
+        return {
+            name: do_bench_cudagraph(step, return_mode="median") / 1e3
+            for name, step in steps.items()
+        }
+    return {
+        name: statistics.median(samples)
+        for name, samples in bench.alternate(steps, device, rounds).items()
+    }
 
 
-def _limits(device: torch.device, dtype: torch.dtype) -> tuple[dict[str, Callable[[], object]], int, int]:
+def _limits(
+    device: torch.device, dtype: torch.dtype
+) -> tuple[dict[str, Callable[[], object]], int, int]:
     """A step that only multiplies and one that only copies, with their FLOPs and bytes."""
     source = torch.ones(1 << 26, device=device)
     target = source.clone()
@@ -33,11 +43,15 @@ def _limits(device: torch.device, dtype: torch.dtype) -> tuple[dict[str, Callabl
     return steps | {"multiply": lambda: cpu.spin(dtype)}, cpu.spin(dtype), 2 * source.nbytes
 
 
-def measure(device: torch.device, precision: str, batch: int, blocks: Any = BLOCKS, rounds: int = 3) -> dict[str, Any]:
+def measure(
+    device: torch.device, precision: str, batch: int, blocks: Any = BLOCKS, rounds: int = 3
+) -> dict[str, Any]:
     """The limits are timed in turn with each block's kernels, so a slow spell hits both."""
     dtype, rows = PRECISIONS[precision].compute, []
     limits, limit_flops, limit_bytes = _limits(device, dtype)
-    print("| kernel | image | ms | GFLOP/s | peak GFLOP/s | share of peak | share of roofline |\n|---|--:|--:|--:|--:|--:|--:|")
+    print(
+        "| kernel | image | ms | GFLOP/s | peak GFLOP/s | share of peak | share of roofline |\n|---|--:|--:|--:|--:|--:|--:|"
+    )
     for block in blocks:
         cases = list(layers(device, dtype, batch, block))
         times = seconds(limits | {case.kernel: case.run for case in cases}, device, rounds)
@@ -51,9 +65,16 @@ def measure(device: torch.device, precision: str, batch: int, blocks: Any = BLOC
             })  # fmt: skip
             print(
                 f"| {case.kernel} | {case.side} | {time * 1e3:.3f} | {case.flops / time / 1e9:.0f} | {peak / 1e9:.0f} "
-                f"| {case.flops / time / peak:.0%} | {roofline / time:.0%} |", flush=True,
+                f"| {case.flops / time / peak:.0%} | {roofline / time:.0%} |",
+                flush=True,
             )
-    return {"kind": "roofline", "environment": results.environment(str(device)), "precision": precision, "batch": batch, "rows": rows}
+    return {
+        "kind": "roofline",
+        "environment": results.environment(str(device)),
+        "precision": precision,
+        "batch": batch,
+        "rows": rows,
+    }
 
 
 if __name__ == "__main__":

@@ -36,7 +36,14 @@ def _with(table: Table, field: str, tile: Tile) -> Table:
     return table._replace(**changes)
 
 
-def sweep(device: torch.device, dtype: torch.dtype, fields: list[str], batch: int, blocks: Any = BLOCKS[:3], most: int = 99) -> Table:
+def sweep(
+    device: torch.device,
+    dtype: torch.dtype,
+    fields: list[str],
+    batch: int,
+    blocks: Any = BLOCKS[:3],
+    most: int = 99,
+) -> Table:
     best = tiles.table_for(tiles.card_of(device), dtype)
     cases = [case for block in blocks for case in layers(device, dtype, batch, block)]
 
@@ -46,11 +53,20 @@ def sweep(device: torch.device, dtype: torch.dtype, fields: list[str], batch: in
         return backend
 
     def time_of(table: Table, kernel: str) -> float:
-        with mock.patch.object(tiles, "table_for", lambda *_: table), mock.patch.object(launch, "_SETTLE_APART", 0):
+        with (
+            mock.patch.object(tiles, "table_for", lambda *_: table),
+            mock.patch.object(launch, "_SETTLE_APART", 0),
+        ):
             try:
                 if disagreements(large_tiles, device, dtype, TRIALS["3x3" in kernel]):
                     return math.inf
-                return sum(seconds({str(case.side): case.run for case in cases if case.kernel == kernel}, device, 1).values())
+                return sum(
+                    seconds(
+                        {str(case.side): case.run for case in cases if case.kernel == kernel},
+                        device,
+                        1,
+                    ).values()
+                )
             except LaunchError:
                 return math.inf
 
@@ -59,14 +75,19 @@ def sweep(device: torch.device, dtype: torch.dtype, fields: list[str], batch: in
         times = {best: time_of(best, kernel)}
         for tile in itertools.islice(itertools.starmap(Tile, itertools.product(*choices)), most):
             times[table] = time_of(table := _with(best, field, tile), kernel)
-            print(f"{field} {tuple(tile)}: {times[table] * 1e3:.3f} ms, against {times[best] * 1e3:.3f}", flush=True)
+            print(
+                f"{field} {tuple(tile)}: {times[table] * 1e3:.3f} ms, against {times[best] * 1e3:.3f}",
+                flush=True,
+            )
         best = min(times, key=times.__getitem__)
     print(f"\n# For compute capability {tiles.card_of(device).capability} in {dtype}:\n{best}")
     return best
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--precision", default="bf16", choices=PRECISIONS)
     parser.add_argument("--fields", nargs="+", default=list(FIELDS), choices=FIELDS)
     options = parser.parse_args()

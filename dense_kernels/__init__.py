@@ -2,8 +2,8 @@
 
 from .concat_buffer import ConcatBuffer
 from .convert.fusing import fuse, unfuse
-from .explaining import explain
 from .errors import BackendWarning, CheckpointError, InputError, SlowPathWarning
+from .explaining import explain
 from .functional import bn_relu_conv
 from .kernels import backend_for, use_backend
 from .models import (
@@ -19,4 +19,31 @@ from .modules import BNReLUConv, DenseBlock, DenseLayer, Transition
 from .profiling import MemoryProfile, MemoryUsage, profile_memory
 from .weights import load_weights
 
-__all__ = ['BNReLUConv', 'BackendWarning', 'CheckpointError', 'ConcatBuffer', 'DenseBlock', 'DenseLayer', 'DenseNet', 'InputError', 'MemoryProfile', 'MemoryUsage', 'SlowPathWarning', 'Transition', 'backend_for', 'bn_relu_conv', 'densenet121', 'densenet161', 'densenet169', 'densenet201', 'densenet264', 'densenet_cifar', 'explain', 'fuse', 'load_weights', 'profile_memory', 'unfuse', 'use_backend']
+__all__ = [
+    "BNReLUConv",
+    "BackendWarning",
+    "CheckpointError",
+    "ConcatBuffer",
+    "DenseBlock",
+    "DenseLayer",
+    "DenseNet",
+    "InputError",
+    "MemoryProfile",
+    "MemoryUsage",
+    "SlowPathWarning",
+    "Transition",
+    "backend_for",
+    "bn_relu_conv",
+    "densenet121",
+    "densenet161",
+    "densenet169",
+    "densenet201",
+    "densenet264",
+    "densenet_cifar",
+    "explain",
+    "fuse",
+    "load_weights",
+    "profile_memory",
+    "unfuse",
+    "use_backend",
+]

@@ -29,7 +29,9 @@ def run_stage(stage: Stage, x: Tensor, buffers: Sequence[Running | None]) -> Ten
     return _forward(stage, x, tensors, buffers, save=False)[0]
 
 
-def _forward(stage: Stage, x: Tensor, tensors: Tensors, buffers: Sequence[Running | None], save: bool) -> Any:
+def _forward(
+    stage: Stage, x: Tensor, tensors: Tensors, buffers: Sequence[Running | None], save: bool
+) -> Any:
     results: Any = passes.forward(stage.outline(), x, tensors, save)
     running.update(stage, x, results[1], buffers)
     return results
@@ -71,8 +73,12 @@ def _describe(tensors: Sequence[Tensor | None]) -> list[object]:
 class _StageFunction(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, stage: Stage, buffers: Sequence[Running | None], anchor: Tensor | None,
-        x: Tensor, *tensors: Tensor | None,
+        ctx: Any,
+        stage: Stage,
+        buffers: Sequence[Running | None],
+        anchor: Tensor | None,
+        x: Tensor,
+        *tensors: Tensor | None,
     ) -> Tensor:
         y, *saved = _forward(stage, x, tensors, buffers, save=True)
         ctx.outline, ctx.signature, ctx.anchor = stage.outline(), Signature.of(x), anchor
@@ -94,7 +100,12 @@ class _StageFunction(torch.autograd.Function):
         if torch.is_grad_enabled() or not _is_ordinary(dy):
             return None, None, None, *_replayed_gradients(ctx, tensors, saved[1], dy)
         needed = ctx.needs_input_grad[3:]
-        return None, None, None, *passes.backward(ctx.outline, ctx.signature, dy, tensors, saved, needed)
+        return (
+            None,
+            None,
+            None,
+            *passes.backward(ctx.outline, ctx.signature, dy, tensors, saved, needed),
+        )
 
 
 def _is_ordinary(dy: Tensor) -> bool:

@@ -12,7 +12,11 @@ from .preserving import buffers_of, copies_in_place_of
 
 
 def can_recompute(x: Tensor) -> bool:
-    return torch.is_grad_enabled() and not torch.compiler.is_compiling() and eligibility.tensor_obstacle(x) is None
+    return (
+        torch.is_grad_enabled()
+        and not torch.compiler.is_compiling()
+        and eligibility.tensor_obstacle(x) is None
+    )
 
 
 def recomputed(owner: nn.Module, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:

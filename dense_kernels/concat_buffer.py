@@ -59,18 +59,35 @@ class ConcatBuffer:
 
     def _require_room(self, channels: int) -> None:
         if channels > self._capacity:
-            raise InputError(f"expected at most {self._capacity} channels in all, got {channels}; raise the capacity")
+            raise InputError(
+                f"expected at most {self._capacity} channels in all, got {channels}; raise the capacity"
+            )
 
     def _check(self, features: Tensor) -> None:
         view = self._view
-        if features.dim() != view.dim() or features.shape[0] != view.shape[0] or features.shape[2:] != view.shape[2:]:
-            expected = ", ".join([str(view.shape[0]), "channels", *[str(n) for n in view.shape[2:]]])
-            raise InputError(f"expected features of shape ({expected}), got {tuple(features.shape)}")
+        if (
+            features.dim() != view.dim()
+            or features.shape[0] != view.shape[0]
+            or features.shape[2:] != view.shape[2:]
+        ):
+            expected = ", ".join(
+                [str(view.shape[0]), "channels", *[str(n) for n in view.shape[2:]]]
+            )
+            raise InputError(
+                f"expected features of shape ({expected}), got {tuple(features.shape)}"
+            )
         if features.device != view.device:
-            raise InputError(f"expected features on {view.device}, got features on {features.device}")
+            raise InputError(
+                f"expected features on {view.device}, got features on {features.device}"
+            )
         # Under autocast, narrower features join a float32 input.
-        if not features.is_floating_point() or torch.promote_types(view.dtype, features.dtype) != view.dtype:
-            raise InputError(f"expected features that {view.dtype} holds exactly, got {features.dtype}")
+        if (
+            not features.is_floating_point()
+            or torch.promote_types(view.dtype, features.dtype) != view.dtype
+        ):
+            raise InputError(
+                f"expected features that {view.dtype} holds exactly, got {features.dtype}"
+            )
         self._require_room(view.shape[1] + features.shape[1])
 
 

@@ -172,7 +172,11 @@ class Reader:
         return self._match([], tail, window, Layers([], False, False))
 
     def _match(
-        self, chains: list[list[_Found]], tail: list[_Found], window: Window | None, layers: Layers,
+        self,
+        chains: list[list[_Found]],
+        tail: list[_Found],
+        window: Window | None,
+        layers: Layers,
     ) -> Match:
         found = [entry for chain in (*chains, tail) for entry in chain]
         groups = [entry.group for entry in found if entry.unit.mean is None]
@@ -230,7 +234,10 @@ class Reader:
         if first.end == len(steps) or leaves.norm_kind(steps[first.end]) is None:
             return [first]
         channels = first.unit.outputs
-        return [first, self._convolution(self._activation(steps, first.end, channels), steps, channels)]
+        return [
+            first,
+            self._convolution(self._activation(steps, first.end, channels), steps, channels),
+        ]
 
     def _activation(self, steps: Sequence[Step], at: int, channels: int) -> _Found:
         """A BN and its ReLU."""
@@ -257,23 +264,41 @@ class Reader:
 
         buffers = norm._buffers
         affine = buffers if kind.frozen else norm._parameters
-        mean, var = _attribute(norm, buffers, "running_mean"), _attribute(norm, buffers, "running_var")
+        mean, var = (
+            _attribute(norm, buffers, "running_mean"),
+            _attribute(norm, buffers, "running_var"),
+        )
         training = norm.training and not kind.frozen
         running = None
         if training and norm.track_running_stats and mean is not None:
-            running = Running(mean, var, _attribute(norm, buffers, "num_batches_tracked"), norm.momentum)
+            running = Running(
+                mean, var, _attribute(norm, buffers, "num_batches_tracked"), norm.momentum
+            )
             if running.momentum is None and running.batches is None:
                 raise Ineligible("a BatchNorm has neither a momentum nor a batch count")
         group = _group(norm) if kind.synchronised and training else None
         unit = self.normalisation(
-            channels, _attribute(norm, affine, "weight"), _attribute(norm, affine, "bias"), mean, var,
-            training or mean is None, norm.eps, shared=group is not None,
+            channels,
+            _attribute(norm, affine, "weight"),
+            _attribute(norm, affine, "bias"),
+            mean,
+            var,
+            training or mean is None,
+            norm.eps,
+            shared=group is not None,
         )
         return _Found(unit, running, None, group, at + 1)
 
     def normalisation(
-        self, channels: int, gamma: Tensor | None, beta: Tensor | None, mean: Tensor | None,
-        var: Tensor | None, batch_statistics: bool, eps: float, shared: bool = False,
+        self,
+        channels: int,
+        gamma: Tensor | None,
+        beta: Tensor | None,
+        mean: Tensor | None,
+        var: Tensor | None,
+        batch_statistics: bool,
+        eps: float,
+        shared: bool = False,
     ) -> Unit:
         """A unit without a convolution."""
         for vector in (gamma, beta, mean, var):
@@ -317,7 +342,9 @@ class Reader:
         same = conv.padding == "same" or conv.padding == tuple([k // 2 for k in weight.shape[2:]])
         if not same or conv.padding_mode != "zeros":
             raise Ineligible("a convolution is not padded with zeros to keep the size")
-        unit = self.convolution(found.unit, channels, weight, _attribute(conv, conv._parameters, "bias"))
+        unit = self.convolution(
+            found.unit, channels, weight, _attribute(conv, conv._parameters, "bias")
+        )
 
         dropout = None
         at += 1
@@ -325,7 +352,9 @@ class Reader:
             step: Any = steps[at]
             require_unobserved(step)
             by_channel = type(step) in leaves.CHANNEL_DROPOUTS
-            if not 0 <= step.p <= 1 or (by_channel and type(step) is not leaves.CHANNEL_DROPOUTS[self.axes - 1]):
+            if not 0 <= step.p <= 1 or (
+                by_channel and type(step) is not leaves.CHANNEL_DROPOUTS[self.axes - 1]
+            ):
                 raise Ineligible(f"a {type(step).__name__} does not suit its input")
             if step.training and step.p > 0:
                 dropout = (step.p, by_channel)
@@ -338,7 +367,9 @@ class Reader:
             if tensor is None:
                 continue
             if type(tensor) not in _PLAIN or tensor.layout != torch.strided:
-                raise Ineligible(f"a convolution holds a {type(tensor).__name__} of layout {tensor.layout}")
+                raise Ineligible(
+                    f"a convolution holds a {type(tensor).__name__} of layout {tensor.layout}"
+                )
             if tensor.device != self.device or tensor.dtype != self.dtype:
                 validation.check_weight(self.x, tensor)
         outputs, inputs, *sides = weight.shape

@@ -19,7 +19,11 @@ class BlockPath(NamedTuple):
     reason: str  # why it is not fused
 
     def __str__(self) -> str:
-        path = f"fused, on the {self.backend} backend" if self.fused else f"module by module: {self.reason}"
+        path = (
+            f"fused, on the {self.backend} backend"
+            if self.fused
+            else f"module by module: {self.reason}"
+        )
         return f"{self.name or 'the model'}: {path}"
 
 
@@ -39,7 +43,9 @@ def explain(model: nn.Module, example_input: Any) -> Explanation:
     return Explanation(_blocks(model, "", decided))
 
 
-def _blocks(module: nn.Module, name: str, decided: dict[nn.Module, paths.Decision]) -> Iterator[BlockPath]:
+def _blocks(
+    module: nn.Module, name: str, decided: dict[nn.Module, paths.Decision]
+) -> Iterator[BlockPath]:
     if module in decided:
         _, backend, reason = decided[module]
         yield BlockPath(name, backend is not None, backend, reason)
@@ -54,4 +60,6 @@ def _blocks(module: nn.Module, name: str, decided: dict[nn.Module, paths.Decisio
                 yield BlockPath(name, False, None, f"fuse() leaves it alone, because {ineligible}")
             else:
                 for child_name, child in module.named_children():
-                    yield from _blocks(child, f"{name}.{child_name}" if name else child_name, decided)
+                    yield from _blocks(
+                        child, f"{name}.{child_name}" if name else child_name, decided
+                    )

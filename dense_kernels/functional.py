@@ -42,7 +42,9 @@ def bn_relu_conv(
         validation.check_weight(x, conv_weight)
         reader, channels = eligibility.Reader(x), x.shape[1]
         try:
-            unit = reader.normalisation(channels, bn_weight, bn_bias, running_mean, running_var, training, eps)
+            unit = reader.normalisation(
+                channels, bn_weight, bn_bias, running_mean, running_var, training, eps
+            )
             unit = reader.convolution(unit, channels, conv_weight, None)
             options = reader.options()._replace(channels_last=looks_channels_last(x))
         except Ineligible:
@@ -52,6 +54,8 @@ def bn_relu_conv(
             if training and running_mean is not None and running_var is not None:
                 running = Running(running_mean, running_var, None, momentum)
             return run_stage(Stage((), (unit,), None, options), x, [running])
-    y = functional.batch_norm(x, running_mean, running_var, bn_weight, bn_bias, training, momentum, eps)
+    y = functional.batch_norm(
+        x, running_mean, running_var, bn_weight, bn_bias, training, momentum, eps
+    )
     conv = (torch.conv1d, torch.conv2d, torch.conv3d)[len(sides) - 1]
     return conv(y.relu_(), conv_weight, padding=[side // 2 for side in sides])

@@ -71,7 +71,9 @@ def window_of(step: Step, sizes: tuple[int, ...]) -> Window | None:
     if getattr(step, "divisor_override", None) is not None:
         return None
     size = per_axis(step.kernel_size, axes)
-    window = Window(maximum, size, per_axis(step.stride or size, axes), per_axis(step.padding, axes))
+    window = Window(
+        maximum, size, per_axis(step.stride or size, axes), per_axis(step.padding, axes)
+    )
     if not len(size) == len(window.stride) == len(window.padding) == axes:
         return None
     valid = [s > 0 and k > 0 and 0 <= 2 * p <= k for k, s, p in zip(*window[1:], strict=True)]

@@ -40,21 +40,33 @@ class _Memo:
         return type(None), ()
 
 
-def _state(block: nn.Module, following: Sequence[Step], reading: Any) -> tuple[list[object], list[object]]:
+def _state(
+    block: nn.Module, following: Sequence[Step], reading: Any
+) -> tuple[list[object], list[object]]:
     """What must stay the same object, and what must stay equal."""
     stores = itertools.chain.from_iterable(map(dict.values, reading.stores))  # type: ignore[arg-type]
     own = [value for name, value in block.__dict__.items() if name != ATTRIBUTE]
     objects = [type(block), *own, *following, *map(type, reading.modules), *stores]
     tensors = reading.tensors
-    return objects, [*map(_FORM, tensors), *map(Tensor.is_contiguous, tensors), *map(len, reading.hooks)]
+    return objects, [
+        *map(_FORM, tensors),
+        *map(Tensor.is_contiguous, tensors),
+        *map(len, reading.hooks),
+    ]
 
 
-def remembered(block: nn.Module, following: Sequence[Step], context: Hashable, read: Callable[[], Result]) -> Result:
+def remembered(
+    block: nn.Module, following: Sequence[Step], context: Hashable, read: Callable[[], Result]
+) -> Result:
     """`read()`, which may depend on `context`, on `block` and on the steps that follow it."""
     memo = block.__dict__.get(ATTRIBUTE)
     if memo is not None and (last := memo.reading) is not None and last.context == context:
         objects, forms = _state(block, following, last)
-        if len(objects) == len(last.objects) and all(map(operator.is_, objects, last.objects)) and forms == last.forms:
+        if (
+            len(objects) == len(last.objects)
+            and all(map(operator.is_, objects, last.objects))
+            and forms == last.forms
+        ):
             return last.result  # type: ignore[no-any-return]
     block.__dict__.pop(ATTRIBUTE, None)
     result = read()
@@ -62,11 +74,23 @@ def remembered(block: nn.Module, following: Sequence[Step], context: Hashable, r
     # The block itself stays out of what it holds: a cycle would keep its weights alive.
     roots = [*block.children(), *[step for step in following if isinstance(step, nn.Module)]]
     modules = [module for root in roots for module in root.modules()]
-    stores = [block._modules, *[d for m in modules for d in (m.__dict__, m._modules, m._parameters, m._buffers)]]
+    stores = [
+        block._modules,
+        *[d for m in modules for d in (m.__dict__, m._modules, m._parameters, m._buffers)],
+    ]
     hooks = [module.__dict__[name] for module in modules for name in _HOOKS]
     values = [value for store in stores for value in store.values()]
     if _is_stable(modules, [*values, *block.__dict__.values()]):
-        reading = _Reading(context, modules, stores, hooks, [v for v in values if isinstance(v, Tensor)], [], [], result)
+        reading = _Reading(
+            context,
+            modules,
+            stores,
+            hooks,
+            [v for v in values if isinstance(v, Tensor)],
+            [],
+            [],
+            result,
+        )
         objects, forms = _state(block, following, reading)
         memo = block.__dict__[ATTRIBUTE] = _Memo()
         memo.reading = reading._replace(objects=objects, forms=forms)
@@ -76,5 +100,6 @@ def remembered(block: nn.Module, following: Sequence[Step], context: Hashable, r
 def _is_stable(modules: list[nn.Module], values: list[object]) -> bool:
     """A list changes unseen, and so does a process group. A computed weight would hold its graph."""
     return not any(isinstance(module, nn.SyncBatchNorm) for module in modules) and not any(
-        type(value) is list or (isinstance(value, Tensor) and value.grad_fn is not None) for value in values
+        type(value) is list or (isinstance(value, Tensor) and value.grad_fn is not None)
+        for value in values
     )

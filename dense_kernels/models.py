@@ -61,7 +61,9 @@ class DenseNet(Composite, describes_forward=True):
         super().__init__()
         blocks = len(block_config)
         require_positive(
-            num_init_features=num_init_features, num_classes=num_classes, in_channels=in_channels,
+            num_init_features=num_init_features,
+            num_classes=num_classes,
+            in_channels=in_channels,
             **{"len(block_config)": blocks},
         )
         thetas = per_layer("compression", compression, blocks - 1)
@@ -74,13 +76,22 @@ class DenseNet(Composite, describes_forward=True):
         self.features = _stem(stem, in_channels, num_init_features, spatial_dims)
         channels = num_init_features
         shapes = zip(
-            block_config, per_layer("bn_size", bn_size, blocks),
-            per_layer("growth_rate", growth_rate, blocks), strict=True,
+            block_config,
+            per_layer("bn_size", bn_size, blocks),
+            per_layer("growth_rate", growth_rate, blocks),
+            strict=True,
         )
         for number, (layers, size, growth) in enumerate(shapes, 1):
             block = DenseBlock(
-                layers, channels, size, growth, drop_rate, memory_efficient, bottleneck=bottleneck,
-                paper_dropout=paper_dropout, spatial_dims=spatial_dims,
+                layers,
+                channels,
+                size,
+                growth,
+                drop_rate,
+                memory_efficient,
+                bottleneck=bottleneck,
+                paper_dropout=paper_dropout,
+                spatial_dims=spatial_dims,
             )
             self.features.add_module(f"denseblock{number}", block)
             channels += sum(per_layer("growth_rate", growth, layers))
@@ -88,7 +99,9 @@ class DenseNet(Composite, describes_forward=True):
                 # The nudge keeps 0.29 * 100 at 29.
                 narrowed = math.floor(thetas[number - 1] * channels + 1e-9)
                 rate = drop_rate if paper_dropout else 0.0
-                transition = Transition(channels, narrowed, drop_rate=rate, spatial_dims=spatial_dims)
+                transition = Transition(
+                    channels, narrowed, drop_rate=rate, spatial_dims=spatial_dims
+                )
                 self.features.add_module(f"transition{number}", transition)
                 channels = narrowed
         self.features.add_module("norm5", for_axes(leaves.NORMS, spatial_dims)(channels))
@@ -100,7 +113,13 @@ class DenseNet(Composite, describes_forward=True):
         nn.init.zeros_(self.classifier.bias)
 
     def _steps(self) -> list[Step]:
-        return [self.features, _RELU, _GLOBAL_POOLS[self.spatial_dims - 1], _FLATTEN, self.classifier]
+        return [
+            self.features,
+            _RELU,
+            _GLOBAL_POOLS[self.spatial_dims - 1],
+            _FLATTEN,
+            self.classifier,
+        ]
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
@@ -133,7 +152,11 @@ def _stem(kind: str, inputs: int, outputs: int, spatial_dims: int) -> FusedSeque
 
 
 def _imagenet(
-    depth: int, growth_rate: int, blocks: tuple[int, ...], weights: Weights, progress: bool,
+    depth: int,
+    growth_rate: int,
+    blocks: tuple[int, ...],
+    weights: Weights,
+    progress: bool,
     options: dict[str, Any],
 ) -> DenseNet:
     def build(**kwargs: Any) -> DenseNet:
@@ -168,8 +191,14 @@ def densenet264(weights: Weights = None, *, progress: bool = True, **kwargs: Any
 
 
 def densenet_cifar(
-    depth: int = 100, growth_rate: int = 12, *, bottleneck: bool = True, compression: float = 0.5,
-    num_classes: int = 10, weights: Weights = None, **kwargs: Any,
+    depth: int = 100,
+    growth_rate: int = 12,
+    *,
+    bottleneck: bool = True,
+    compression: float = 0.5,
+    num_classes: int = 10,
+    weights: Weights = None,
+    **kwargs: Any,
 ) -> DenseNet:
     """The paper's model for small images: three equal blocks and `depth` weighted layers in all.
 

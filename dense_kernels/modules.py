@@ -44,7 +44,12 @@ def per_layer(name: str, value: Any, count: int) -> list[Any]:
 
 
 def _add_unit(
-    owner: nn.Module, suffix: str, inputs: int, outputs: int, side: int, spatial_dims: int,
+    owner: nn.Module,
+    suffix: str,
+    inputs: int,
+    outputs: int,
+    side: int,
+    spatial_dims: int,
     bias: bool = False,
 ) -> None:
     conv = for_axes(leaves.CONVS, spatial_dims)
@@ -78,11 +83,18 @@ class BNReLUConv(FusedSequential):
     """BatchNorm, ReLU and a convolution that keeps the size: `norm`, `relu` and `conv`."""
 
     def __init__(
-        self, in_channels: int, out_channels: int, kernel_size: int = 1, *, bias: bool = False,
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int = 1,
+        *,
+        bias: bool = False,
         spatial_dims: int = 2,
     ) -> None:
         super().__init__()
-        require_positive(in_channels=in_channels, out_channels=out_channels, kernel_size=kernel_size)
+        require_positive(
+            in_channels=in_channels, out_channels=out_channels, kernel_size=kernel_size
+        )
         if kernel_size % 2 == 0:
             raise ValueError(f"expected an odd kernel_size, got {kernel_size}")
         _add_unit(self, "", in_channels, out_channels, kernel_size, spatial_dims, bias)
@@ -92,11 +104,17 @@ class Transition(FusedSequential):
     """BatchNorm, ReLU, a 1x1 convolution and an average pool that halves each axis."""
 
     def __init__(
-        self, num_input_features: int, num_output_features: int, *, drop_rate: float = 0.0,
+        self,
+        num_input_features: int,
+        num_output_features: int,
+        *,
+        drop_rate: float = 0.0,
         spatial_dims: int = 2,
     ) -> None:
         super().__init__()
-        require_positive(num_input_features=num_input_features, num_output_features=num_output_features)
+        require_positive(
+            num_input_features=num_input_features, num_output_features=num_output_features
+        )
         _require_rate(drop_rate)
         _add_unit(self, "", num_input_features, num_output_features, 1, spatial_dims)
         if drop_rate > 0:
@@ -117,8 +135,15 @@ class DenseLayer(Composite, describes_forward=True):
         conv1: nn.Module
 
     def __init__(
-        self, num_input_features: int, growth_rate: int, bn_size: float, drop_rate: float = 0.0,
-        memory_efficient: bool = False, *, bottleneck: bool = True, paper_dropout: bool = False,
+        self,
+        num_input_features: int,
+        growth_rate: int,
+        bn_size: float,
+        drop_rate: float = 0.0,
+        memory_efficient: bool = False,
+        *,
+        bottleneck: bool = True,
+        paper_dropout: bool = False,
         spatial_dims: int = 2,
     ) -> None:
         super().__init__()
@@ -149,8 +174,16 @@ class DenseLayer(Composite, describes_forward=True):
 
     def _concatenated(self, *features: Tensor) -> Tensor:
         # A hook can tell the copy that stock makes even of a single tensor.
-        alone = len(features) == 1 and leaves.norm_kind(self.norm1) and not eligibility.is_observed(self.norm1)
-        x = features[0] if alone and eligibility.obstacle(features[0]) is None else torch.cat(features, 1)
+        alone = (
+            len(features) == 1
+            and leaves.norm_kind(self.norm1)
+            and not eligibility.is_observed(self.norm1)
+        )
+        x = (
+            features[0]
+            if alone and eligibility.obstacle(features[0]) is None
+            else torch.cat(features, 1)
+        )
         fused = runner.run_composite(self, x)
         return self._stock(x) if fused is None else fused
 
@@ -185,9 +218,17 @@ class DenseBlock(Dense, nn.ModuleDict, describes_forward=True):
     """
 
     def __init__(
-        self, num_layers: int, num_input_features: int, bn_size: float | Sequence[float],
-        growth_rate: int | Sequence[int], drop_rate: float = 0.0, memory_efficient: bool = False, *,
-        bottleneck: bool = True, paper_dropout: bool = False, spatial_dims: int = 2,
+        self,
+        num_layers: int,
+        num_input_features: int,
+        bn_size: float | Sequence[float],
+        growth_rate: int | Sequence[int],
+        drop_rate: float = 0.0,
+        memory_efficient: bool = False,
+        *,
+        bottleneck: bool = True,
+        paper_dropout: bool = False,
+        spatial_dims: int = 2,
     ) -> None:
         super().__init__()
         require_positive(num_layers=num_layers)
@@ -196,8 +237,14 @@ class DenseBlock(Dense, nn.ModuleDict, describes_forward=True):
         channels = num_input_features
         for number, (growth, size) in enumerate(zip(growths, sizes, strict=True), 1):
             self[f"denselayer{number}"] = DenseLayer(
-                channels, growth, size, drop_rate, memory_efficient, bottleneck=bottleneck,
-                paper_dropout=paper_dropout, spatial_dims=spatial_dims,
+                channels,
+                growth,
+                size,
+                drop_rate,
+                memory_efficient,
+                bottleneck=bottleneck,
+                paper_dropout=paper_dropout,
+                spatial_dims=spatial_dims,
             )
             channels += growth
 

@@ -46,11 +46,15 @@ def call(stage: Stage, x: Tensor) -> tuple[Tensor, Tensor]:
         plan += [int(window.maximum), *window.size, *window.stride, *window.padding]
     tensors = _present(slots)
     save = torch.is_grad_enabled() and any([t.requires_grad for t in (x, *tensors)])  # noqa: C419
-    y, moments, *_ = torch.ops.dense_kernels.stage(x, tensors, save, plan, list(numbers), options.backend, options.dtype)
+    y, moments, *_ = torch.ops.dense_kernels.stage(
+        x, tensors, save, plan, list(numbers), options.backend, options.dtype
+    )
     return y, moments
 
 
-def _decode(plan: list[int], numbers: list[float], backend: str, dtype: torch.dtype) -> tuple[Outline, Sequence[int]]:
+def _decode(
+    plan: list[int], numbers: list[float], backend: str, dtype: torch.dtype
+) -> tuple[Outline, Sequence[int]]:
     """The outline, and which of its slots hold a tensor."""
     prepend, recompute, channels_last, chains, *rest = plan
     lengths, rest = rest[:chains], rest[chains:]
@@ -60,7 +64,9 @@ def _decode(plan: list[int], numbers: list[float], backend: str, dtype: torch.dt
         axes = len(pooling) // 3
         size, stride, padding = (tuple(pooling[at : at + axes]) for at in range(1, 3 * axes, axes))
         window = Window(bool(pooling[0]), size, stride, padding)
-    options = Options(backend, dtype, bool(prepend), bool(recompute), bool(channels_last), zero_padding=True)
+    options = Options(
+        backend, dtype, bool(prepend), bool(recompute), bool(channels_last), zero_padding=True
+    )
     return Outline(tuple(lengths), tuple(numbers), window, options), filled
 
 
@@ -68,7 +74,9 @@ def _reads_in_place(outline: Outline, x: Tensor) -> bool:
     return reads_in_place(len(outline.lengths) - 1, Signature.of(x))
 
 
-def _forward(backend: str | None, x: Tensor, tensors: list[Tensor], save: bool, *plan: Any) -> list[Tensor]:
+def _forward(
+    backend: str | None, x: Tensor, tensors: list[Tensor], save: bool, *plan: Any
+) -> list[Tensor]:
     outline, filled = _decode(*plan)
     results = _present(passes.forward(outline, x, _spread(tensors, filled), save, backend))
     if save and _reads_in_place(outline, x):
@@ -77,15 +85,23 @@ def _forward(backend: str | None, x: Tensor, tensors: list[Tensor], save: bool, 
 
 
 def _backward(
-    backend: str | None, dy: Tensor, saved: list[Any], tensors: list[Tensor], shape: list[int],
-    channels_last: bool, needed: list[bool], *plan: Any,
+    backend: str | None,
+    dy: Tensor,
+    saved: list[Any],
+    tensors: list[Tensor],
+    shape: list[int],
+    channels_last: bool,
+    needed: list[bool],
+    *plan: Any,
 ) -> list[Tensor]:
     outline, filled = _decode(*plan)
     if outline.window is None or not outline.window.maximum:
         saved = [*saved[:2], None, *saved[2:]]
     signature = Signature(Grid(shape[0], tuple(shape[2:])), shape[1], saved[1].dtype, channels_last)
     flags = _spread(needed, [True, *filled], False)
-    return _present(passes.backward(outline, signature, dy, _spread(tensors, filled), saved, flags, backend))
+    return _present(
+        passes.backward(outline, signature, dy, _spread(tensors, filled), saved, flags, backend)
+    )
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -103,13 +119,24 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> N
 def _differentiate(ctx: Any, output_gradients: list[Tensor]) -> tuple[Any, ...]:
     kept = list(ctx.saved_tensors)
     found = torch.ops.dense_kernels.stage_backward(
-        output_gradients[0], kept[ctx.count :], kept[: ctx.count], ctx.shape, ctx.channels_last, ctx.needed, *ctx.plan
+        output_gradients[0],
+        kept[ctx.count :],
+        kept[: ctx.count],
+        ctx.shape,
+        ctx.channels_last,
+        ctx.needed,
+        *ctx.plan,
     )
     dx, *gradients = _spread(found, ctx.needed)
     return dx, gradients, None, *[None] * len(ctx.plan)
 
 
-for _name, _function in (("dense_kernels::stage", _forward), ("dense_kernels::stage_backward", _backward)):
+for _name, _function in (
+    ("dense_kernels::stage", _forward),
+    ("dense_kernels::stage_backward", _backward),
+):
     torch.library.impl(_name, "default", functools.partial(_function, None))
     torch.library.register_fake(_name, functools.partial(_function, "shapes"))
-torch.library.register_autograd("dense_kernels::stage", _differentiate, setup_context=_setup_context)
+torch.library.register_autograd(
+    "dense_kernels::stage", _differentiate, setup_context=_setup_context
+)

@@ -11,19 +11,28 @@ from .schedule import Saved, Signature
 from .stage import UNIT_PARAMETERS, UNIT_TENSORS, Outline
 
 
-def forward(outline: Outline, x: Tensor, tensors: Tensors, save: bool, backend: str | None = None) -> Tensors:
+def forward(
+    outline: Outline, x: Tensor, tensors: Tensors, save: bool, backend: str | None = None
+) -> Tensors:
     """The output and the moments; and with `save`, the rest of what `backward` takes as `saved`."""
 
     def work(chosen: Kernels) -> Tensors:
-        y, (moments, buffer, argmax, inner) = schedule.forward(outline.filled(tensors), x, chosen, save=save)
+        y, (moments, buffer, argmax, inner) = schedule.forward(
+            outline.filled(tensors), x, chosen, save=save
+        )
         return [y, moments, buffer, argmax, *inner] if save else [y, moments]
 
     return _run(outline, backend, ("forward", save), [x, *tensors], work)
 
 
 def backward(
-    outline: Outline, signature: Signature, dy: Tensor, tensors: Tensors, saved: Tensors,
-    needed: Sequence[bool], backend: str | None = None,
+    outline: Outline,
+    signature: Signature,
+    dy: Tensor,
+    tensors: Tensors,
+    saved: Tensors,
+    needed: Sequence[bool],
+    backend: str | None = None,
 ) -> Tensors:
     """The gradients of the input and of each of `tensors`, where `needed` asks for them."""
     saved = [tensor if tensor is None else tensor.contiguous() for tensor in saved]
@@ -31,8 +40,13 @@ def backward(
     def work(chosen: Kernels) -> Tensors:
         slots = [slot for slot in range(len(tensors)) if slot % UNIT_TENSORS < UNIT_PARAMETERS]
         dx, found = schedule.backward(
-            outline.filled(tensors), signature, chosen, Saved(*saved[:3], saved[3:]), dy,  # type: ignore[arg-type,call-arg]
-            needed[0], [needed[1 + slot] for slot in slots],
+            outline.filled(tensors),
+            signature,
+            chosen,
+            Saved(*saved[:3], saved[3:]),
+            dy,  # type: ignore[arg-type,call-arg]
+            needed[0],
+            [needed[1 + slot] for slot in slots],
         )
         gradients = dict(zip(slots, found, strict=True))
         return [dx, *map(gradients.get, range(len(tensors)))]
@@ -40,9 +54,17 @@ def backward(
     return _run(outline, backend, (signature, bytes(needed)), [dy, *tensors, *saved], work)
 
 
-def _run(outline: Outline, backend: str | None, details: object, tensors: Tensors, work: Callable[[Kernels], Tensors]) -> Tensors:
+def _run(
+    outline: Outline,
+    backend: str | None,
+    details: object,
+    tensors: Tensors,
+    work: Callable[[Kernels], Tensors],
+) -> Tensors:
     options = outline.options
     assert tensors[0] is not None
     # Exchanges with other processes cannot be recorded.
     plan = (outline, details) if options.group is None and backend is None else None
-    return kernels.run(backend or options.backend, tensors[0].device, options.dtype, work, plan, tensors)
+    return kernels.run(
+        backend or options.backend, tensors[0].device, options.dtype, work, plan, tensors
+    )

@@ -38,7 +38,9 @@ def report(block: nn.Module, backend: str | None, reason: str = "", warn: bool =
         return
     if (decisions := getattr(_local, "decisions", None)) is not None:
         decisions.append(Decision(block, backend, reason))
-    elif warn and block.training and torch.is_grad_enabled() and reason not in _warned.get(block, ()):
+    elif (
+        warn and block.training and torch.is_grad_enabled() and reason not in _warned.get(block, ())
+    ):
         warnings.warn(
             f"a dense block runs module by module, which is slower and takes more memory: {reason}. "
             "dense_kernels.explain(model, input) shows each block's path.",

@@ -12,7 +12,12 @@ Buffers = list[tuple[dict[str, Tensor | None], str, Tensor]]
 def buffers_of(model: nn.Module) -> Buffers:
     """Each buffer, with the dictionary and the name under which it is kept."""
     stores = (module._buffers for module in model.modules())
-    return [(store, name, buffer) for store in stores for name, buffer in store.items() if buffer is not None]
+    return [
+        (store, name, buffer)
+        for store in stores
+        for name, buffer in store.items()
+        if buffer is not None
+    ]
 
 
 @contextlib.contextmanager

@@ -28,7 +28,13 @@ class MemoryUsage(NamedTuple):
 
     @property
     def total(self) -> int:
-        return self.parameters + self.input + self.gradients + self.saved_activations + self.temporaries
+        return (
+            self.parameters
+            + self.input
+            + self.gradients
+            + self.saved_activations
+            + self.temporaries
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,11 +74,17 @@ def _allocations(step: Callable[[], object], device: torch.device) -> list[_Even
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profiler:
         step()
     events, live = [], set()
-    for event in sorted(_walk(profiler.kineto_results.experimental_event_tree()), key=lambda e: e.start_time_ns):
+    for event in sorted(
+        _walk(profiler.kineto_results.experimental_event_tree()), key=lambda e: e.start_time_ns
+    ):
         fields = event.extra_fields
         if event.name == _BACKWARD:
             events.append(_Event(event.start_time_ns, 0, 0))
-        elif hasattr(fields, "alloc_size") and fields.device == device and (fields.alloc_size > 0 or fields.ptr in live):
+        elif (
+            hasattr(fields, "alloc_size")
+            and fields.device == device
+            and (fields.alloc_size > 0 or fields.ptr in live)
+        ):
             live ^= {fields.ptr}
             events.append(_Event(event.start_time_ns, fields.ptr, fields.alloc_size))
     return events
@@ -139,15 +151,26 @@ def profile_memory(model: nn.Module, example_input: Any) -> MemoryProfile:
     and the random generators are left as they were. Autocast applies if it is on around the call.
     """
     arguments = example_input if isinstance(example_input, tuple) else (example_input,)
-    arguments = tree_map_only(Tensor, lambda t: t.detach().requires_grad_(t.requires_grad), arguments)
+    arguments = tree_map_only(
+        Tensor, lambda t: t.detach().requires_grad_(t.requires_grad), arguments
+    )
     inputs = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
     if not inputs:
-        raise TypeError(f"expected example_input to hold a tensor, got a {type(example_input).__name__}")
+        raise TypeError(
+            f"expected example_input to hold a tensor, got a {type(example_input).__name__}"
+        )
     device, savers = inputs[0].device, _Savers(model)
 
     def step() -> None:
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(savers.pack, lambda t: t):
-            sums = [y.sum() for y in tree_leaves(model(*arguments)) if isinstance(y, Tensor) and y.requires_grad]
+        with (
+            torch.enable_grad(),
+            torch.autograd.graph.saved_tensors_hooks(savers.pack, lambda t: t),
+        ):
+            sums = [
+                y.sum()
+                for y in tree_leaves(model(*arguments))
+                if isinstance(y, Tensor) and y.requires_grad
+            ]
         with torch.autograd.profiler.record_function(_BACKWARD):
             if sums:
                 torch.autograd.backward(sums)
@@ -158,15 +181,27 @@ def profile_memory(model: nn.Module, example_input: Any) -> MemoryProfile:
             model.train()
         with preserved(model):
             events = _allocations(step, device)
-            gradients = _storages((t.grad for t in (*model.parameters(), *inputs) if t.grad is not None), device)
+            gradients = _storages(
+                (t.grad for t in (*model.parameters(), *inputs) if t.grad is not None), device
+            )
     finally:
         for module, training in modes:
             module.training = training
-    return _classified(events, savers.by_address, gradients, weight_bytes(model, device), sum(t.nbytes for t in inputs))
+    return _classified(
+        events,
+        savers.by_address,
+        gradients,
+        weight_bytes(model, device),
+        sum(t.nbytes for t in inputs),
+    )
 
 
 def _classified(
-    events: list[_Event], savers: dict[int, str], gradients: dict[int, int], weights: int, inputs: int
+    events: list[_Event],
+    savers: dict[int, str],
+    gradients: dict[int, int],
+    weights: int,
+    inputs: int,
 ) -> MemoryProfile:
     # Addresses are reused, so an allocation is known by its place among the events.
     live: dict[int, int] = {}
@@ -189,5 +224,9 @@ def _classified(
     timeline = []
     for event, origin in zip(events, origins, strict=True):
         held_now[kinds.get(origin, "temporaries")] += event.size
-        timeline.append(MemoryUsage((event.nanoseconds - events[0].nanoseconds) / 1e9, weights, inputs, **held_now))
+        timeline.append(
+            MemoryUsage(
+                (event.nanoseconds - events[0].nanoseconds) / 1e9, weights, inputs, **held_now
+            )
+        )
     return MemoryProfile(timeline, dict(saved), backward_starts)

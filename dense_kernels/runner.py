@@ -48,8 +48,11 @@ def run_block(block: Dense, x: Tensor) -> Tensor | None:
 
 def looks_channels_last(x: Tensor) -> bool:
     """Whether stock modules would give a channels-last result for `x`."""
-    return x.dim() in _CHANNELS_LAST and x.stride(1) == 1 and x.stride(-1) >= x.shape[1] > 0 and (
-        x.shape[1] > 1 or math.prod(x.shape[2:]) > 1
+    return (
+        x.dim() in _CHANNELS_LAST
+        and x.stride(1) == 1
+        and x.stride(-1) >= x.shape[1] > 0
+        and (x.shape[1] > 1 or math.prod(x.shape[2:]) > 1)
     )
 
 
@@ -85,7 +88,11 @@ def _run_steps(steps: Sequence[Step], x: Tensor) -> Tensor:
             x = _execute(match, x, public_last or private)
             continue
         at += 1
-        if type(step) in leaves.CONVS and not eligibility.is_observed(step) and _feeds_stage(steps[at:], x):
+        if (
+            type(step) in leaves.CONVS
+            and not eligibility.is_observed(step)
+            and _feeds_stage(steps[at:], x)
+        ):
             public_last = public_last or _weight_is_channels_last(step.weight)  # type: ignore[union-attr,arg-type]
             x, private = step(_to_channels_last(x)), not public_last
             continue
@@ -96,7 +103,9 @@ def _run_steps(steps: Sequence[Step], x: Tensor) -> Tensor:
 
 def _until_opaque(steps: Sequence[Step]) -> Sequence[Step]:
     for at, step in enumerate(steps):
-        if eligibility.is_observed(step) or (isinstance(step, Dense) and not eligibility.is_open_block(step)):
+        if eligibility.is_observed(step) or (
+            isinstance(step, Dense) and not eligibility.is_open_block(step)
+        ):
             return steps[:at]
     return steps
 
@@ -104,7 +113,9 @@ def _until_opaque(steps: Sequence[Step]) -> Sequence[Step]:
 def _may_fuse(steps: Sequence[Step]) -> bool:
     if not steps or eligibility.is_observed(steps[0]):
         return False
-    return eligibility.is_open_block(steps[0]) or (len(steps) > 1 and leaves.norm_kind(steps[0]) is not None)
+    return eligibility.is_open_block(steps[0]) or (
+        len(steps) > 1 and leaves.norm_kind(steps[0]) is not None
+    )
 
 
 def _feeds_stage(steps: Sequence[Step], x: Tensor) -> bool:

@@ -41,10 +41,14 @@ def update(stage: Stage, x: Tensor, moments: Tensor, running: Sequence[Running |
     rates: list[float] = []
     for index, (running_mean, running_var, batches, momentum) in tracked:
         # Stock BN leaves the version alone, and earlier graphs that saved the buffer need that.
-        targets = (running_mean, running_var) if compiling else (running_mean.data, running_var.data)
+        targets = (
+            (running_mean, running_var) if compiling else (running_mean.data, running_var.data)
+        )
         dtype, (start, width) = running_mean.dtype, reads[index]
         if momentum is None or dtype == torch.float16:  # in which the batch's variance may overflow
-            rate = momentum if batches is None or momentum is not None else 1 / batches.to(mean.dtype)
+            rate = (
+                momentum if batches is None or momentum is not None else 1 / batches.to(mean.dtype)
+            )
             for target, table in zip(targets, (mean, var), strict=True):
                 target.copy_(target.to(table.dtype).lerp(table.narrow(0, start, width), rate))  # type: ignore[arg-type]
             continue

@@ -118,7 +118,12 @@ class _Pass:
             x.unflatten(0, (grid.batch, -1)).mul_(unit.keep).mul_(unit.keep_scale)
 
     def convolve(
-        self, index: int, x: Tensor, norm: Norm | None, grid: Grid, out: Tensor,
+        self,
+        index: int,
+        x: Tensor,
+        norm: Norm | None,
+        grid: Grid,
+        out: Tensor,
         moments: Moments | None,
     ) -> None:
         unit = self.units[index]
@@ -192,14 +197,18 @@ class _Forward(_Pass):
         """Whether a bottleneck can be stored with its BN and ReLU already applied."""
         first, second = self.units[index : index + 2]
         plain = first.bias is None and first.keep is None
-        return self.kernels.activates_outputs and not self.save and plain and second.mean is not None
+        return (
+            self.kernels.activates_outputs and not self.save and plain and second.mean is not None
+        )
 
     def chain(self, index: int, length: int, out: Tensor, moments: Moments | None) -> None:
         if length == 2 and self.activates_early(index):
             width = self.columns.reads[index + 1].width
             activated = _first(self.matrix(self.pixels, width, self.dtype), width)
             x, then = self.columns.reads[index].of(self.buffer), self.norm(index + 1)
-            self.kernels.conv(x, self.norm(index), self.weights[index], self.grid, activated, None, then)
+            self.kernels.conv(
+                x, self.norm(index), self.weights[index], self.grid, activated, None, then
+            )
             self.convolve(index + 1, activated, None, self.grid, out, moments)
             return
         if length == 2:
@@ -270,7 +279,9 @@ class _Backward(_Pass):
             index -= len(chain)
             self.chain(index, len(chain), self.buffer_gradient(span), accumulate=True)
 
-        gradients = [g if wanted else None for g, wanted in zip(self.gradients, needed, strict=True)]
+        gradients = [
+            g if wanted else None for g, wanted in zip(self.gradients, needed, strict=True)
+        ]
         return self.input_gradient() if input_needed else None, gradients
 
     def incoming(self, dy: Tensor) -> Tensor:
@@ -366,8 +377,13 @@ def forward(stage: Stage, x: Tensor, kernels: Kernels, *, save: bool) -> tuple[T
 
 
 def backward(
-    stage: Stage, signature: Signature, kernels: Kernels, saved: Saved, dy: Tensor,
-    input_needed: bool, needed: Sequence[bool],
+    stage: Stage,
+    signature: Signature,
+    kernels: Kernels,
+    saved: Saved,
+    dy: Tensor,
+    input_needed: bool,
+    needed: Sequence[bool],
 ) -> tuple[Tensor | None, list[Tensor | None]]:
     """The gradients of the input and of each unit's `UNIT_PARAMETERS` tensors, where needed."""
     return _Backward(stage, signature, kernels).run(saved, dy, input_needed, needed)

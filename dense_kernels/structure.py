@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 
-class Ineligible(Exception):  # noqa: N818
+class Ineligible(Exception):
     """The fused path cannot do this, or could be told from stock. `args[0]` says why."""
 
 

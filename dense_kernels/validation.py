@@ -74,9 +74,13 @@ def check_size(x: Tensor, windows: Sequence[Window]) -> None:
 def _conv_window(conv: nn.Conv1d | nn.Conv2d | nn.Conv3d) -> Window | None:
     if isinstance(conv.padding, str):
         return None
-    reach = tuple(d * (k - 1) + 1 for k, d in zip(conv.weight.shape[2:], conv.dilation, strict=False))
+    reach = tuple(
+        d * (k - 1) + 1 for k, d in zip(conv.weight.shape[2:], conv.dilation, strict=False)
+    )
     axes = len(reach)
-    return Window(False, reach, leaves.per_axis(conv.stride, axes), leaves.per_axis(conv.padding, axes))
+    return Window(
+        False, reach, leaves.per_axis(conv.stride, axes), leaves.per_axis(conv.padding, axes)
+    )
 
 
 def _needs_two_values(step: nn.Module) -> bool:

@@ -32,7 +32,10 @@ def load_weights(model: nn.Module, weights: Weights) -> None:
 
 
 def build_with_weights(
-    build: Callable[..., Model], options: dict[str, Any], weights: Weights, progress: bool,
+    build: Callable[..., Model],
+    options: dict[str, Any],
+    weights: Weights,
+    progress: bool,
     torchvision_name: str | None,
 ) -> Model:
     """Builds a model and loads `weights`, whose classifier sets the default number of classes."""
@@ -100,7 +103,11 @@ def read_checkpoint(path: Path) -> Any:
         raise FileNotFoundError(f"no checkpoint at {path}")
     safe = require("safetensors.torch", "weights") if path.suffix == ".safetensors" else None
     try:
-        return safe.load_file(path) if safe else torch.load(path, map_location="cpu", weights_only=True)
+        return (
+            safe.load_file(path)
+            if safe
+            else torch.load(path, map_location="cpu", weights_only=True)
+        )
     except Exception as error:  # damaged files raise half a dozen unrelated types
         refused = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
         cause = (

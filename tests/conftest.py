@@ -18,7 +18,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # workers already fill the cores
 if importlib.util.find_spec("hypothesis"):  # the GPU tests also run where it is not installed
     from hypothesis import HealthCheck, Phase, settings
 
-    settings.register_profile("seeded", derandomize=True, database=None, deadline=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
     settings.load_profile("seeded")
 
 

@@ -59,7 +59,11 @@ def assert_same(ours, stock):
 def state_after_step(model, x):
     y = model(x)
     y.square().sum().backward()
-    return y.detach(), {name: p.grad for name, p in model.named_parameters()}, dict(model.named_buffers())
+    return (
+        y.detach(),
+        {name: p.grad for name, p in model.named_parameters()},
+        dict(model.named_buffers()),
+    )
 
 
 def is_fused(model, x):
@@ -71,7 +75,11 @@ def python(*arguments, cwd=ROOT, check=True, **environment):
     """Runs Python in a process of its own, where Triton compiles unless told otherwise."""
     inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     done = subprocess.run(
-        [sys.executable, *map(str, arguments)], cwd=cwd, env=inherited | environment, text=True, capture_output=True
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env=inherited | environment,
+        text=True,
+        capture_output=True,
     )
     assert not (check and done.returncode), done.stdout[-3000:] + done.stderr[-3000:]
     return done

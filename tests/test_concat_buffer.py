@@ -14,7 +14,11 @@ class Rrdb(nn.Module):
 
     def __init__(self, buffered, unit=None):
         super().__init__()
-        unit = unit or (lambda inputs: nn.Sequential(nn.Conv2d(inputs, 8, 3, padding=1), nn.LeakyReLU(0.2, True)))
+        unit = unit or (
+            lambda inputs: nn.Sequential(
+                nn.Conv2d(inputs, 8, 3, padding=1), nn.LeakyReLU(0.2, True)
+            )
+        )
         torch.manual_seed(0)
         self.units, self.buffered = nn.ModuleList(unit(16 + 8 * n) for n in range(12)), buffered
 
@@ -29,11 +33,17 @@ class Rrdb(nn.Module):
         return x * 0.2
 
 
-@pytest.mark.parametrize("unit", [None, lambda inputs: dk.BNReLUConv(inputs, 8, 3)], ids=["rrdb", "BNReLUConv"])
+@pytest.mark.parametrize(
+    "unit", [None, lambda inputs: dk.BNReLUConv(inputs, 8, 3)], ids=["rrdb", "BNReLUConv"]
+)
 def test_same_results_in_less_memory(unit):
     x = channels_last(torch.randn(4, 16, 32, 32))
-    assert_same(*(state_after_step(Rrdb(buffered, unit).double(), x.double()) for buffered in (True, False)))
-    ours, stock = (dk.profile_memory(Rrdb(buffered, unit), x).peak_bytes for buffered in (True, False))
+    assert_same(
+        *(state_after_step(Rrdb(buffered, unit).double(), x.double()) for buffered in (True, False))
+    )
+    ours, stock = (
+        dk.profile_memory(Rrdb(buffered, unit), x).peak_bytes for buffered in (True, False)
+    )
     assert ours < 0.7 * stock
 
 
@@ -61,13 +71,19 @@ def _grown(x):
 
 def test_first_second_and_forward_derivatives():
     x = torch.randn(2, 2, 3, dtype=torch.float64, requires_grad=True)
-    assert torch.autograd.gradcheck(_grown, x, check_forward_ad=True) and torch.autograd.gradgradcheck(_grown, x)
+    assert torch.autograd.gradcheck(
+        _grown, x, check_forward_ad=True
+    ) and torch.autograd.gradgradcheck(_grown, x)
 
 
 def test_tracing_compiling_and_inference_mode():
     x = torch.randn(2, 2, 3)
     expected = _grown(x)
-    for run in (torch.fx.symbolic_trace(_grown), torch.compile(_grown, fullgraph=True, backend="aot_eager"), torch.inference_mode()(_grown)):
+    for run in (
+        torch.fx.symbolic_trace(_grown),
+        torch.compile(_grown, fullgraph=True, backend="aot_eager"),
+        torch.inference_mode()(_grown),
+    ):
         torch.testing.assert_close(run(x), expected)
 
 

@@ -66,11 +66,22 @@ def three_steps(make, shape, precision, device, seed):
 
 @pytest.mark.parametrize("precision", [FP32, BF16], ids=lambda p: p.name)
 def test_three_steps_of_a_small_model(device, precision):
-    runs = three_steps(lambda: twins(block_config=(1, 1), num_classes=20), (3, 3, 16, 20), precision, device, 0)
-    assert_passes(accuracy.judge((accuracy.by_kind(e), accuracy.by_kind(o), list(map(accuracy.by_kind, s))) for e, o, s in runs))
+    runs = three_steps(
+        lambda: twins(block_config=(1, 1), num_classes=20), (3, 3, 16, 20), precision, device, 0
+    )
+    assert_passes(
+        accuracy.judge(
+            (accuracy.by_kind(e), accuracy.by_kind(o), list(map(accuracy.by_kind, s)))
+            for e, o, s in runs
+        )
+    )
 
 
-@pytest.mark.parametrize(("device", "precision"), [("reference", FP32), ("cpu", FP32), ("cpu", BF16)], indirect=["device"])
+@pytest.mark.parametrize(
+    ("device", "precision"),
+    [("reference", FP32), ("cpu", FP32), ("cpu", BF16)],
+    indirect=["device"],
+)
 def test_three_steps_of_densenet121_tensor_by_tensor(device, precision):
     def make():
         return dk.densenet121(), torchvision.models.densenet121()
@@ -88,8 +99,12 @@ def test_densenet121_trains_as_torchvisions_in_float64():
             optimiser.zero_grad()
             functional.cross_entropy(model(x), torch.arange(4)).backward()
             optimiser.step()
-    for found, expected in zip(ours.state_dict().values(), stock.state_dict().values(), strict=True):
-        assert accuracy.relative_error(found.double(), expected.double()) < accuracy.FLOAT64_TOLERANCE
+    for found, expected in zip(
+        ours.state_dict().values(), stock.state_dict().values(), strict=True
+    ):
+        assert (
+            accuracy.relative_error(found.double(), expected.double()) < accuracy.FLOAT64_TOLERANCE
+        )
 
 
 def test_runs_repeat_bit_for_bit():
@@ -97,7 +112,9 @@ def test_runs_repeat_bit_for_bit():
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
     try:
-        first, *others = (accuracy.observe(model.features[1:], model.features.conv0(x), FP32) for _ in range(4))
+        first, *others = (
+            accuracy.observe(model.features[1:], model.features.conv0(x), FP32) for _ in range(4)
+        )
     finally:
         torch.set_num_threads(threads)
     for other in others:
@@ -138,12 +155,16 @@ class TestBadInput:
         module = make().to(where)
         with pytest.raises(dk.InputError, match=message):
             module(x)
-        assert where == "meta" or not any(b for name, b in module.named_buffers() if "tracked" in name)
+        assert where == "meta" or not any(
+            b for name, b in module.named_buffers() if "tracked" in name
+        )
 
     def test_the_least_size_works_and_a_thin_volume_names_its_axis(self):
         assert twins(block_config=(1, 1, 1, 1))[0](torch.randn(2, 3, 29, 75)).shape == (2, 5)
         with pytest.raises(ValueError, match="width of at least 29, got 11"):
-            dk.DenseNet(4, (1, 1, 1, 1), 4, in_channels=1, spatial_dims=3)(torch.randn(2, 1, 64, 64, 11))
+            dk.DenseNet(4, (1, 1, 1, 1), 4, in_channels=1, spatial_dims=3)(
+                torch.randn(2, 1, 64, 64, 11)
+            )
 
     def test_a_weight_that_shrinks_after_many_calls_never_reaches_native_code(self):
         block, x = dk.DenseBlock(2, 8, 2, 4), torch.randn(2, 8, 4, 4)

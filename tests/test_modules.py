@@ -13,16 +13,34 @@ from torchvision.models import densenet
 import dense_kernels as dk
 from dense_kernels.tools import accuracy
 from dense_kernels.tools.precision import FLOAT64, PRECISIONS, channels_last
-from tests.support import BF16, FP32, assert_accurate, assert_passes, assert_same, images, is_fused, state_after_step, twins
+from tests.support import (
+    BF16,
+    FP32,
+    assert_accurate,
+    assert_passes,
+    assert_same,
+    images,
+    is_fused,
+    state_after_step,
+    twins,
+)
 
 
 def blocks(memory_efficient=False):
-    return dk.DenseBlock(2, 20, 2, 12, 0.0, memory_efficient), densenet._DenseBlock(2, 20, 2, 12, 0.0)
+    return dk.DenseBlock(2, 20, 2, 12, 0.0, memory_efficient), densenet._DenseBlock(
+        2, 20, 2, 12, 0.0
+    )
 
 
 @pytest.mark.parametrize("precision", [FLOAT64, *PRECISIONS.values()], ids=lambda p: p.name)
 def test_a_block_is_accurate_in_every_precision(device, precision):
-    assert_accurate(blocks, (2, 20, 4, 5), precision, device, seeds=range(1 if dk.backend_for(device)[0] == "triton" else 3))
+    assert_accurate(
+        blocks,
+        (2, 20, 4, 5),
+        precision,
+        device,
+        seeds=range(1 if dk.backend_for(device)[0] == "triton" else 3),
+    )
 
 
 @pytest.mark.parametrize("precision", [FP32, BF16], ids=lambda p: p.name)
@@ -37,7 +55,14 @@ def test_a_block_is_accurate_in_every_precision(device, precision):
     (lambda: dk.DenseBlock(1, 20, 2, 8, spatial_dims=3), (2, 20, 3, 2, 4)),
 ], ids=["efficient", "eval", "transition", "layer", "biased", "pruned", "basic 1d", "3d"])  # fmt: skip
 def test_each_module_is_accurate(device, precision, make, shape):
-    assert_accurate(make, shape, precision, device, seeds=range(1 if dk.backend_for(device)[0] == "triton" else 3), last=precision == BF16)
+    assert_accurate(
+        make,
+        shape,
+        precision,
+        device,
+        seeds=range(1 if dk.backend_for(device)[0] == "triton" else 3),
+        last=precision == BF16,
+    )
 
 
 def test_inference_is_accurate(device):
@@ -45,7 +70,13 @@ def test_inference_is_accurate(device):
     x = images(device=device)
     with torch.inference_mode():
         exact = copy.deepcopy(stock).double()(x.double())
-        runs = [({"y": exact}, {"y": ours(x).double()}, [{"y": stock(each).double()} for each in (x, channels_last(x))])]
+        runs = [
+            (
+                {"y": exact},
+                {"y": ours(x).double()},
+                [{"y": stock(each).double()} for each in (x, channels_last(x))],
+            )
+        ]
     assert_passes(accuracy.judge(runs))
 
 
@@ -66,7 +97,11 @@ def models(draw):
         "stem": draw(st.sampled_from(["imagenet", "cifar"])),
     }
     least = 9 if options["stem"] == "imagenet" else 3
-    shape = (draw(st.integers(2, 3)), options["in_channels"], *(draw(st.integers(least, least + 12 // axes)) for _ in range(axes)))
+    shape = (
+        draw(st.integers(2, 3)),
+        options["in_channels"],
+        *(draw(st.integers(least, least + 12 // axes)) for _ in range(axes)),
+    )
     edits = draw(st.randoms(use_true_random=True)).getstate()
 
     def make():
@@ -76,9 +111,16 @@ def models(draw):
         for module in model.modules():
             if isinstance(module, nn.modules.batchnorm._BatchNorm):
                 module.train(choice.random() < 0.7)
-                module.eps, module.momentum = choice.choice([1e-5, 1e-3]), choice.choice([0.1, 0.3, None])
+                module.eps, module.momentum = (
+                    choice.choice([1e-5, 1e-3]),
+                    choice.choice([0.1, 0.3, None]),
+                )
                 if choice.random() < 0.15:
-                    module.track_running_stats, module.running_mean, module.running_var = False, None, None
+                    module.track_running_stats, module.running_mean, module.running_var = (
+                        False,
+                        None,
+                        None,
+                    )
                 if choice.random() < 0.15:
                     module.affine, module.weight = False, None
         for parameter in model.parameters():
@@ -89,11 +131,15 @@ def models(draw):
     return make, shape
 
 
-@pytest.mark.parametrize(("device", "precision"), [("reference", FLOAT64), ("cpu", FP32)], indirect=["device"])
+@pytest.mark.parametrize(
+    ("device", "precision"), [("reference", FLOAT64), ("cpu", FP32)], indirect=["device"]
+)
 @settings(max_examples=25)
 @given(drawn=models(), last=st.booleans())
 def test_random_models_modes_and_frozen_subsets(device, precision, drawn, last):
-    assert_accurate(*drawn, precision, device, last=last, seeds=range(1 if precision == FLOAT64 else 5))
+    assert_accurate(
+        *drawn, precision, device, last=last, seeds=range(1 if precision == FLOAT64 else 5)
+    )
 
 
 @pytest.mark.parametrize("device", ["triton"], indirect=True)
@@ -108,7 +154,15 @@ def _judged(ours, stock, x, precision, device, only=None):
         found = accuracy.by_kind(accuracy.observe(model, x, chosen, device, last))
         return {name: value for name, value in found.items() if only is None or only(name)}
 
-    return accuracy.judge([(seen(stock, FLOAT64), seen(ours, precision), [seen(stock, precision, last) for last in (False, True)])])
+    return accuracy.judge(
+        [
+            (
+                seen(stock, FLOAT64),
+                seen(ours, precision),
+                [seen(stock, precision, last) for last in (False, True)],
+            )
+        ]
+    )
 
 
 @pytest.mark.parametrize("precision", [FP32, BF16], ids=lambda p: p.name)
@@ -156,10 +210,19 @@ def test_nan_and_infinity_reach_the_same_outputs(device, value, training):
     lambda x: x[:, :, ::2, 1::3], lambda x: x[:1].expand(3, -1, -1, -1), lambda x: x.transpose(2, 3),
     lambda x: channels_last(torch.cat([x, x], 1))[:, 3:23], lambda x: x[1:], lambda x: x[:, :1].expand(-1, 20, -1, -1),
 ], ids=["strided", "expanded", "transposed", "offset channels", "offset", "expanded channels"])  # fmt: skip
-@pytest.mark.parametrize("make", [lambda: dk.DenseBlock(1, 20, 1, 4), lambda: dk.BNReLUConv(20, 4, 3)], ids=["block", "unit"])
+@pytest.mark.parametrize(
+    "make",
+    [lambda: dk.DenseBlock(1, 20, 1, 4), lambda: dk.BNReLUConv(20, 4, 3)],
+    ids=["block", "unit"],
+)
 def test_any_strides_give_the_contiguous_result(device, view, make):
     module, x = make().to(device), view(torch.randn(3, 20, 4, 5, device=device))
-    torch.testing.assert_close(state_after_step(copy.deepcopy(module), x), state_after_step(module, x.contiguous()), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(
+        state_after_step(copy.deepcopy(module), x),
+        state_after_step(module, x.contiguous()),
+        rtol=1e-4,
+        atol=1e-4,
+    )
 
 
 def test_an_empty_batch():
@@ -174,13 +237,18 @@ def test_outputs_and_gradients_keep_the_layouts_of_stock(last):
     for part in (lambda m: m.features, lambda m: m.features[:5], lambda m: m.features[:6]):
         found, expected = part(ours)(x), part(stock)(x)
         assert found.stride() == expected.stride()
-        assert torch.autograd.grad(found.sum(), x)[0].stride() == torch.autograd.grad(expected.sum(), x)[0].stride()
+        assert (
+            torch.autograd.grad(found.sum(), x)[0].stride()
+            == torch.autograd.grad(expected.sum(), x)[0].stride()
+        )
     ours(x).sum().backward()
     assert nn.utils.parameters_to_vector(p.grad for p in ours.parameters()).isfinite().all()
 
 
 def test_channels_last_weights():
-    assert_accurate(lambda: tuple(m.to(memory_format=torch.channels_last) for m in twins()), (3, 3, 20, 24))
+    assert_accurate(
+        lambda: tuple(m.to(memory_format=torch.channels_last) for m in twins()), (3, 3, 20, 24)
+    )
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])
@@ -195,14 +263,23 @@ def test_the_output_may_be_written_and_the_gradient_have_zero_strides(checkpoint
         def run(x):
             return block(x).relu_()
 
-        y = torch.utils.checkpoint.checkpoint(run, x, use_reentrant=False) if checkpointed else run(x)
-        return torch.autograd.grad(y.sum() + block(x).sum(), [x, *block.parameters()]), dict(block.named_buffers())
+        y = (
+            torch.utils.checkpoint.checkpoint(run, x, use_reentrant=False)
+            if checkpointed
+            else run(x)
+        )
+        return torch.autograd.grad(y.sum() + block(x).sum(), [x, *block.parameters()]), dict(
+            block.named_buffers()
+        )
 
     assert_same(gradients(ours), gradients(stock))
 
 
 def test_backward_twice_leaves_the_incoming_gradient_alone(device):
-    block, x = blocks()[0].to(device), channels_last(torch.randn(2, 20, 3, 3, device=device)).requires_grad_()
+    block, x = (
+        blocks()[0].to(device),
+        channels_last(torch.randn(2, 20, 3, 3, device=device)).requires_grad_(),
+    )
     y = block(x)
     upstream = torch.randn_like(y)
     kept = upstream.clone()
@@ -224,18 +301,28 @@ def test_memory_efficient_changes_no_result_and_counts_one_batch():
         with BF16.autocast("cpu"):
             y = model(x)
         y.sum().backward()
-    torch.testing.assert_close([p.grad for p in efficient.parameters()], [p.grad for p in plain.parameters()], rtol=0, atol=0)
+    torch.testing.assert_close(
+        [p.grad for p in efficient.parameters()],
+        [p.grad for p in plain.parameters()],
+        rtol=0,
+        atol=0,
+    )
     assert {int(b) for name, b in efficient.named_buffers() if "tracked" in name} == {1}
 
 
 def test_a_layer_takes_a_list_and_returns_its_new_channels():
     layer, x = dk.DenseLayer(20, 12, 2).eval(), torch.randn(2, 20, 4, 5)
-    assert layer(x).shape == (2, 12, 4, 5) and torch.equal(layer(list(x.split([8, 12], 1))), layer(x))
+    assert layer(x).shape == (2, 12, 4, 5) and torch.equal(
+        layer(list(x.split([8, 12], 1))), layer(x)
+    )
 
 
 class TestDropout:
     def test_rate_and_scale(self, device):
-        block, x = dk.DenseBlock(1, 4, 1, 16, 0.25).to(device).eval(), torch.randn(4, 4, 8, 8, device=device)
+        block, x = (
+            dk.DenseBlock(1, 4, 1, 16, 0.25).to(device).eval(),
+            torch.randn(4, 4, 8, 8, device=device),
+        )
         whole = block(x)[:, 4:]
         block.denselayer1.training = True  # Monte Carlo dropout: the BNs stay frozen
         dropped = block(x)[:, 4:]
@@ -256,14 +343,18 @@ class TestDropout:
 
     @pytest.mark.parametrize("efficient", [False, True])
     def test_backward_uses_the_forward_mask(self, efficient):
-        model = dk.DenseNet(2, (1, 1), 2, 1, 0.3, 2, efficient, stem="cifar", paper_dropout=True, in_channels=1).double()
+        model = dk.DenseNet(
+            2, (1, 1), 2, 1, 0.3, 2, efficient, stem="cifar", paper_dropout=True, in_channels=1
+        ).double()
 
         def run(x):
             torch.manual_seed(1)
             return model(x)
 
         x = torch.randn(2, 1, 4, 4, dtype=torch.float64, requires_grad=True)
-        assert torch.autograd.gradcheck(run, x, check_batched_grad=True) and torch.autograd.gradgradcheck(run, x)
+        assert torch.autograd.gradcheck(
+            run, x, check_batched_grad=True
+        ) and torch.autograd.gradgradcheck(run, x)
 
     def test_everything_dropped(self):
         assert not dk.DenseBlock(1, 4, 1, 4, 1.0)(torch.randn(2, 4, 3, 3))[:, 4:].any()
@@ -276,7 +367,14 @@ def test_bn_relu_conv_is_its_three_functions(training, sides):
     mean, var, gamma, beta = torch.rand(4, 5).double().unbind()
     leaves = [tensor.clone().requires_grad_() for tensor in (x, gamma, beta, weight)]
     ours, stock = (mean.clone(), var.clone()), (mean.clone(), var.clone())
-    found = dk.bn_relu_conv(leaves[0], *ours, *leaves[1:], training=training, momentum=0.2, eps=1e-3)
+    found = dk.bn_relu_conv(
+        leaves[0], *ours, *leaves[1:], training=training, momentum=0.2, eps=1e-3
+    )
     activated = functional.batch_norm(leaves[0], *stock, *leaves[1:3], training, 0.2, 1e-3).relu()
     expected = getattr(functional, f"conv{len(sides)}d")(activated, leaves[3], padding="same")
-    assert_same(*((y, torch.autograd.grad(y.square().sum(), leaves), buffers) for y, buffers in ((found, ours), (expected, stock))))
+    assert_same(
+        *(
+            (y, torch.autograd.grad(y.square().sum(), leaves), buffers)
+            for y, buffers in ((found, ours), (expected, stock))
+        )
+    )

@@ -14,30 +14,52 @@ from tests.support import BF16, FP32, images, state_after_step, twins
 
 def per_extra_image(model, shape, precision=FP32, batches=(8, 16)):
     with precision.autocast("cpu"):
-        low, high = (dk.profile_memory(model, torch.randn(batch, *shape)).peak_bytes for batch in batches)
+        low, high = (
+            dk.profile_memory(model, torch.randn(batch, *shape)).peak_bytes for batch in batches
+        )
     return (high - low) / (batches[1] - batches[0])
 
 
-@pytest.mark.parametrize(("precision", "efficient", "megabytes"), [(FP32, False, 31), (BF16, False, 16), (FP32, True, 16), (BF16, True, 8)])
+@pytest.mark.parametrize(
+    ("precision", "efficient", "megabytes"),
+    [(FP32, False, 31), (BF16, False, 16), (FP32, True, 16), (BF16, True, 8)],
+)
 def test_densenet121_memory_per_extra_image(precision, efficient, megabytes):
-    assert per_extra_image(dk.densenet121(memory_efficient=efficient), (3, 224, 224), precision) <= megabytes * 1e6
+    assert (
+        per_extra_image(dk.densenet121(memory_efficient=efficient), (3, 224, 224), precision)
+        <= megabytes * 1e6
+    )
 
 
 @pytest.mark.parametrize("device", ["reference", "cpu"], indirect=True)
 @pytest.mark.parametrize("efficient", [False, True])
 def test_memory_is_linear_in_depth(device, efficient):
-    shallow, deep = (per_extra_image(dk.DenseBlock(layers, 64, 4, 8, 0, efficient), (64, 24, 24)) for layers in (24, 96))
+    shallow, deep = (
+        per_extra_image(dk.DenseBlock(layers, 64, 4, 8, 0, efficient), (64, 24, 24))
+        for layers in (24, 96)
+    )
     assert deep <= 4.2 * shallow
 
 
 def test_the_profile_of_a_model_whose_memory_is_known():
-    model, x = nn.Sequential(nn.Linear(100, 300, bias=False), nn.Sigmoid(), nn.Linear(300, 10, bias=False)), torch.randn(1000, 100)
+    model, x = (
+        nn.Sequential(
+            nn.Linear(100, 300, bias=False), nn.Sigmoid(), nn.Linear(300, 10, bias=False)
+        ),
+        torch.randn(1000, 100),
+    )
     profile, hidden = dk.profile_memory(model, x), 4 * 1000 * 300
     assert profile.saved_by_module == {"1": hidden}  # the second Linear saves the same storage
-    assert (profile.peak.parameters, profile.peak.input, profile.peak.saved_activations) == (4 * 33000, 4 * 100_000, hidden)
+    assert (profile.peak.parameters, profile.peak.input, profile.peak.saved_activations) == (
+        4 * 33000,
+        4 * 100_000,
+        hidden,
+    )
     assert profile.timeline[-1].gradients == 4 * 33000
     # The sigmoid's output, its gradient, the gradient of its input, and the last weight's gradient.
-    assert profile.peak_bytes == pytest.approx(4 * 33000 + 4 * 100_000 + 3 * hidden + 4 * 3000, abs=64)
+    assert profile.peak_bytes == pytest.approx(
+        4 * 33000 + 4 * 100_000 + 3 * hidden + 4 * 3000, abs=64
+    )
 
 
 def test_profiling_leaves_the_model_as_it_was_and_fused():
@@ -60,7 +82,9 @@ def test_memory_is_flat_over_a_thousand_steps_of_changing_shape():
         for step in range(steps):
             block(torch.randn(2 + step % 3, 8, 2 + step % 17, 2 + step % 7)).sum().backward()
         gc.collect()
-        return psutil.Process().memory_info().rss, sum(type(each) is torch.Tensor for each in gc.get_objects())
+        return psutil.Process().memory_info().rss, sum(
+            type(each) is torch.Tensor for each in gc.get_objects()
+        )
 
     (before, tensors_before), (after, tensors_after) = resident_after(1000), resident_after(1000)
     assert tensors_after == tensors_before and after - before < 8e6

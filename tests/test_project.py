@@ -28,14 +28,26 @@ def test_imports_point_down():
         for node in ast.walk(ast.parse(path.read_text())):
             targets = []
             if isinstance(node, ast.ImportFrom) and node.level == len(parts):
-                targets = [node.module.split(".")[0]] if node.module else [alias.name for alias in node.names]
-            elif isinstance(node, (ast.Import, ast.ImportFrom)) and re.search(r"^\w+ dense_kernels", ast.unparse(node)):
+                targets = (
+                    [node.module.split(".")[0]]
+                    if node.module
+                    else [alias.name for alias in node.names]
+                )
+            elif isinstance(node, (ast.Import, ast.ImportFrom)) and re.search(
+                r"^\w+ dense_kernels", ast.unparse(node)
+            ):
                 targets = ["__init__"]
-            upward += [(parts, target) for target in targets if LAYERS.index(target) > LAYERS.index(parts[0])]
+            upward += [
+                (parts, target)
+                for target in targets
+                if LAYERS.index(target) > LAYERS.index(parts[0])
+            ]
     assert upward == []
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/converting.md", "docs/memory.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/api.md", "docs/converting.md", "docs/memory.md"]
+)
 def test_the_examples_in_the_manual_run(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert examples
@@ -44,7 +56,11 @@ def test_the_examples_in_the_manual_run(page):
 
 def test_every_row_of_the_compatibility_table_names_a_test():
     sources = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
-    rows = [line for line in (ROOT / "docs/compatibility.md").read_text().splitlines() if line.startswith("| ")][1:]
+    rows = [
+        line
+        for line in (ROOT / "docs/compatibility.md").read_text().splitlines()
+        if line.startswith("| ")
+    ][1:]
     assert rows
     for row in rows:
         names = re.findall(r"`(test_\w+)`", row)
@@ -62,6 +78,14 @@ def test_the_compile_report_for_densenet121():
 def test_the_gpu_suite_and_the_tile_sweep_rehearse(tmp_path):
     stages = ["first", "roofline", "small-cases", "first-steps", "train-256-compile-graph"]
     python("benchmarks/gpu_suite.py", "--rehearse", "--inside", "--out", tmp_path, *stages)
-    assert "(target 3x)" in (tmp_path / "summary.txt").read_text() and (tmp_path / "roofline.json").exists()
+    assert (
+        "(target 3x)" in (tmp_path / "summary.txt").read_text()
+        and (tmp_path / "roofline.json").exists()
+    )
     with dk.use_backend("triton"):
-        assert isinstance(sweep_tiles.sweep(torch.device("cpu"), torch.bfloat16, ["spatial"], 1, [(4, 16, 16)], most=1), Table)
+        assert isinstance(
+            sweep_tiles.sweep(
+                torch.device("cpu"), torch.bfloat16, ["spatial"], 1, [(4, 16, 16)], most=1
+            ),
+            Table,
+        )

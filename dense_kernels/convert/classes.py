@@ -42,12 +42,21 @@ class ConvertedBlock(Converted, Dense):
         if self._recipe is None:
             raise Ineligible("it is a slice of a converted block; call fuse() on it")
         chains, memory_efficient = self._recipe.resolve(self)
-        return Layers([eligibility.inline(chain) for chain in chains], self._recipe.prepend, memory_efficient)
+        return Layers(
+            [eligibility.inline(chain) for chain in chains], self._recipe.prepend, memory_efficient
+        )
 
     def _fused(self, x: Tensor) -> Tensor | None:
         y = runner.run_block(self, x)
-        if y is None and self._recipe is not None and self._recipe.memory_efficient and checkpointing.can_recompute(x):
-            return checkpointing.recomputed(self, functools.partial(self._original.forward, self), x)
+        if (
+            y is None
+            and self._recipe is not None
+            and self._recipe.memory_efficient
+            and checkpointing.can_recompute(x)
+        ):
+            return checkpointing.recomputed(
+                self, functools.partial(self._original.forward, self), x
+            )
         return y
 
 
@@ -60,15 +69,23 @@ def _offering_to_fuse(original: Any) -> Callable[..., Any]:
         return original(self, *args, **kwargs)
 
     # TorchScript compiles the source of `__wrapped__`, but looks its names up in these globals.
-    rehomed = types.FunctionType(forward.__code__, original.__globals__, closure=forward.__closure__)
+    rehomed = types.FunctionType(
+        forward.__code__, original.__globals__, closure=forward.__closure__
+    )
     return functools.wraps(original)(rehomed)
 
 
 @functools.cache
 def converted_class(kind: type[Converted], original: type[nn.Module]) -> type[Converted]:
-    namespace = {"forward": _offering_to_fuse(original.forward), "_original": original, "_kind": kind}
+    namespace = {
+        "forward": _offering_to_fuse(original.forward),
+        "_original": original,
+        "_kind": kind,
+    }
     return types.new_class(
-        original.__name__, (kind, original), {"describes_forward": True},
+        original.__name__,
+        (kind, original),
+        {"describes_forward": True},
         lambda body: body.update(namespace, __module__=__name__),
     )
 

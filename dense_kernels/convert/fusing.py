@@ -51,7 +51,9 @@ def unfuse(model: Model) -> Model:
     converted = [module for module in model.modules() if isinstance(module, Converted)]
     for module in converted:
         if "_original" not in vars(type(module)):
-            raise TypeError(f"another tool has made a converted module a {type(module).__name__}; undo that first")
+            raise TypeError(
+                f"another tool has made a converted module a {type(module).__name__}; undo that first"
+            )
     for module in converted:
         module.__class__ = module._original  # type: ignore[assignment]
         for name in ("_recipe", memo.ATTRIBUTE):
@@ -63,11 +65,16 @@ def looks_dense(module: nn.Module) -> bool:
     """Whether users would call it a dense block. This decides what is reported, not what is fused."""
     if re.search("dense_?block", type(module).__name__, re.IGNORECASE):
         return True
-    layers = [[m for m in child.modules() if isinstance(m, leaves.CONVS)] for child in module.children()]
+    layers = [
+        [m for m in child.modules() if isinstance(m, leaves.CONVS)] for child in module.children()
+    ]
     return (
         len(layers) > 1
         and all(layers)
-        and all(b[0].in_channels == a[0].in_channels + a[-1].out_channels for a, b in itertools.pairwise(layers))
+        and all(
+            b[0].in_channels == a[0].in_channels + a[-1].out_channels
+            for a, b in itertools.pairwise(layers)
+        )
     )
 
 
@@ -78,7 +85,10 @@ def _plan_blocks(module: nn.Module, conversions: _Conversions, memory_efficient:
     if isinstance(module, Described) or not module._modules:
         return
     try:
-        conversions[module] = ConvertedBlock, block_recipe(module)._replace(memory_efficient=memory_efficient)
+        conversions[module] = (
+            ConvertedBlock,
+            block_recipe(module)._replace(memory_efficient=memory_efficient),
+        )
     except Ineligible:
         for child in () if looks_dense(module) else module.children():
             _plan_blocks(child, conversions, memory_efficient)
@@ -86,7 +96,13 @@ def _plan_blocks(module: nn.Module, conversions: _Conversions, memory_efficient:
 
 def _plan_composites(module: nn.Module, conversions: _Conversions, has_blocks: bool) -> list[Step]:
     """Plans from the leaves up, and returns the module's steps as far as they are known."""
-    if isinstance(module, Dense) or module in conversions or looks_dense(module) or not module._modules or leaves.norm_kind(module):
+    if (
+        isinstance(module, Dense)
+        or module in conversions
+        or looks_dense(module)
+        or not module._modules
+        or leaves.norm_kind(module)
+    ):
         return [module]
     inner = {child: _plan_composites(child, conversions, has_blocks) for child in module.children()}
     if isinstance(module, Described):

@@ -40,7 +40,9 @@ class Recipe(NamedTuple):
                 or tuple(module._modules) != children
                 or any([state.get(name, _MISSING) != value for name, value in settings.items()])  # noqa: C419
             ):
-                raise Ineligible(f"a {type(module).__name__} was edited after conversion; call fuse() again")
+                raise Ineligible(
+                    f"a {type(module).__name__} was edited after conversion; call fuse() again"
+                )
             if path:
                 eligibility.require_unobserved(module)
             for flag in CHECKPOINT_FLAGS:
@@ -58,7 +60,9 @@ def _step(root: nn.Module, instruction: Instruction) -> Step:
     if isinstance(instruction, Call):
         return _at(root, instruction.path)  # type: ignore[no-any-return]
     if isinstance(instruction, Drop):
-        return Dropout(instruction.rate, instruction.in_eval or _at(root, instruction.owner).training)
+        return Dropout(
+            instruction.rate, instruction.in_eval or _at(root, instruction.owner).training
+        )
     return instruction
 
 
@@ -67,7 +71,9 @@ def _instruction(operation: Call | Function | Drop) -> Instruction:
 
 
 def _containers(module: nn.Module, path: Path, deep: bool) -> Iterator[Container]:
-    yield Container(path, type(module) if path else None, tuple(module._modules), settings_of(module))
+    yield Container(
+        path, type(module) if path else None, tuple(module._modules), settings_of(module)
+    )
     for name, child in module._modules.items():
         if deep and child is not None and not is_leaf(child):
             yield from _containers(child, (*path, name), deep)
@@ -108,7 +114,9 @@ def block_recipe(module: nn.Module) -> Recipe:
     for layer in steps:
         if not re.fullmatch("(NRCD?){1,2}", spelling(layer)):
             names = ", ".join(type(step).__name__ for step in layer)
-            raise Ineligible(f"a layer is {names}, and not BatchNorm, ReLU and a convolution, once or twice")
+            raise Ineligible(
+                f"a layer is {names}, and not BatchNorm, ReLU and a convolution, once or twice"
+            )
     norms = [step for layer in steps for step in layer if leaves.norm_kind(step)]
     if len(set(norms)) != len(norms):
         raise Ineligible("it calls one BatchNorm more than once")
@@ -137,4 +145,6 @@ def _dense_layers(nodes: list[Node]) -> tuple[tuple[tuple[Instruction, ...], ...
         dense = [tuple(results[: n + 1][:: -1 if prepend else 1]) for n in range(len(results))]
         if layers and [*reads, pieces[-1]] == dense:
             return tuple(map(tuple, layers)), prepend
-    raise Ineligible("its layers do not each read, and it does not return, all earlier channels in one order")
+    raise Ineligible(
+        "its layers do not each read, and it does not return, all earlier channels in one order"
+    )

@@ -69,10 +69,16 @@ def _average(cls: type[nn.Module]) -> Callable[..., Function]:
 
 def _maximum(cls: type[nn.Module]) -> Callable[..., Function]:
     def call(
-        kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1,
-        ceil_mode: bool = False, return_indices: bool = False,
+        kernel_size: Any,
+        stride: Any = None,
+        padding: Any = 0,
+        dilation: Any = 1,
+        ceil_mode: bool = False,
+        return_indices: bool = False,
     ) -> Function:
-        return Function(cls, (kernel_size, stride or kernel_size, padding, dilation, return_indices, ceil_mode))
+        return Function(
+            cls, (kernel_size, stride or kernel_size, padding, dilation, return_indices, ceil_mode)
+        )
 
     return call
 
@@ -111,7 +117,10 @@ def settings_of(module: nn.Module) -> dict[str, Any]:
     return {
         name: copy.copy(value)
         for name, value in module.__dict__.items()
-        if _is_plain(value) and name != "training" and name not in CHECKPOINT_FLAGS and name not in _MODULE_STATE
+        if _is_plain(value)
+        and name != "training"
+        and name not in CHECKPOINT_FLAGS
+        and name not in _MODULE_STATE
     }
 
 
@@ -153,7 +162,11 @@ class _Recorder(TorchFunctionMode):
                 raise Ineligible("its forward concatenates along another axis than the channels")
             return args[0][0] if len(args[0]) == 1 else self.record(None, *args[0])
         if func is functional.dropout:
-            return self.record(Drop(self.active[-1], kwargs["p"]), *args) if kwargs["training"] else args[0]
+            return (
+                self.record(Drop(self.active[-1], kwargs["p"]), *args)
+                if kwargs["training"]
+                else args[0]
+            )
         if func in _FUNCTIONS:
             return self.record(_FUNCTIONS[func](*args[1:], **kwargs), args[0])
         name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", func)
@@ -163,9 +176,15 @@ class _Recorder(TorchFunctionMode):
         """A copy without hooks, whose leaves only note that they were called."""
         double = object.__new__(type(module))
         state = double.__dict__
-        state.update({k: copy.copy(v) if type(v) in (list, dict) else v for k, v in module.__dict__.items()})
-        state.update({k: type(v)() for k, v in state.items() if k in _MODULE_STATE and k.endswith("hooks")})
-        state.update(dict.fromkeys(state.keys() & set(CHECKPOINT_FLAGS), False), training=self.training)
+        state.update(
+            {k: copy.copy(v) if type(v) in (list, dict) else v for k, v in module.__dict__.items()}
+        )
+        state.update(
+            {k: type(v)() for k, v in state.items() if k in _MODULE_STATE and k.endswith("hooks")}
+        )
+        state.update(
+            dict.fromkeys(state.keys() & set(CHECKPOINT_FLAGS), False), training=self.training
+        )
         state.pop("_compiled_call_impl", None)
         if path and (not self.deep or is_leaf(module)):
             state["forward"] = lambda x: self.record(Call(path), x)
@@ -197,7 +216,9 @@ def _run(module: nn.Module, deep: bool, training: bool, grad: bool) -> list[Node
     except Ineligible:
         raise
     except Exception as error:  # the user's code met a symbol where it expected values
-        raise Ineligible(f"its forward cannot be followed ({type(error).__name__}: {error})") from None
+        raise Ineligible(
+            f"its forward cannot be followed ({type(error).__name__}: {error})"
+        ) from None
     finally:
         drew = random.getstate() != random_state
         random.setstate(random_state)
@@ -235,7 +256,9 @@ def trace(module: nn.Module, deep: bool) -> list[Node]:
     if [training, evaluating] != [_run(module, deep, flag, False) for flag in (True, False)]:
         raise Ineligible("its forward depends on whether gradients are enabled")
     (graph, drops), (eval_graph, eval_drops) = _less_dropout(training), _less_dropout(evaluating)
-    if graph != eval_graph or any(at not in drops or drops[at][1] != drop for at, (_, drop) in eval_drops.items()):
+    if graph != eval_graph or any(
+        at not in drops or drops[at][1] != drop for at, (_, drop) in eval_drops.items()
+    ):
         raise Ineligible("its forward differs between training and evaluation")
     if len(graph) + len(drops) != len(training):
         raise Ineligible("its forward applies dropout twice to one value")

@@ -90,8 +90,12 @@ def backend_class(name: str) -> type[Kernels]:
 
 
 def run(
-    name: str, device: torch.device, dtype: torch.dtype, work: Callable[[Kernels], Tensors],
-    plan: Hashable | None = None, tensors: Tensors = (),
+    name: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    work: Callable[[Kernels], Tensors],
+    plan: Hashable | None = None,
+    tensors: Tensors = (),
 ) -> Tensors:
     """Runs one pass with the backend's kernels, and their device current.
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from . import native, tape
 from .native import DTYPES, matrix, optional
-from .protocol import Correction, Gradient, Grid, Moments, Norm, Sink, Window, three_axes
+from .protocol import Gradient, Grid, Moments, Norm, Sink, Window, three_axes
 
 LEVELS = ("baseline", "avx2", "avx512", "avx512_bf16")
 _HUGE_PAGE = 2 << 20
@@ -59,13 +59,24 @@ def current_level() -> str:
     """The best instruction set that this CPU has, up to `DENSE_KERNELS_CPU_LEVEL`."""
     limit = os.environ.get("DENSE_KERNELS_CPU_LEVEL") or LEVELS[-1]
     if limit not in LEVELS:
-        raise ValueError(f"expected DENSE_KERNELS_CPU_LEVEL from {', '.join(LEVELS)}, got {limit!r}")
+        raise ValueError(
+            f"expected DENSE_KERNELS_CPU_LEVEL from {', '.join(LEVELS)}, got {limit!r}"
+        )
     return limit if limit in (supported := supported_levels()) else supported[-1]
 
 
 def spin(dtype: torch.dtype) -> int:
     """Keeps every thread multiplying in registers for a moment, and returns the FLOPs done."""
-    return int(_submit(LEVELS.index(current_level()), native.SPIN, 0, 0, torch.get_num_threads(), dtype == torch.bfloat16))
+    return int(
+        _submit(
+            LEVELS.index(current_level()),
+            native.SPIN,
+            0,
+            0,
+            torch.get_num_threads(),
+            dtype == torch.bfloat16,
+        )
+    )
 
 
 def _norm(norm: Norm | None) -> tuple[object, ...]:
@@ -119,7 +130,9 @@ class CpuKernels:
         self.settings: Hashable = (self._level, self._threads)
 
     def _run(self, operation: int, *fields: object) -> None:
-        while needed := tape.call(_submit, self._level, operation, *self._workspace, self._threads, *fields):
+        while needed := tape.call(
+            _submit, self._level, operation, *self._workspace, self._threads, *fields
+        ):
             size = needed + needed // 4  # the layers of a block need more and more
             self._workspace = (0, 0)
             self._workspace = (self.empty(1, size, torch.uint8), size)
@@ -144,8 +157,14 @@ class CpuKernels:
         self._run(native.APPEND, *native.features(x.T[None]), 0, *matrix(x)[1:], *out)
 
     def conv(
-        self, x: Tensor, norm: Norm | None, weight: Tensor, grid: Grid, out: Tensor,
-        moments: Moments | None, then: Norm | None = None,
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        weight: Tensor,
+        grid: Grid,
+        out: Tensor,
+        moments: Moments | None,
+        then: Norm | None = None,
     ) -> None:
         assert then is None
         self._run(
@@ -154,7 +173,13 @@ class CpuKernels:
         )  # fmt: skip
 
     def conv_backward(
-        self, x: Tensor, norm: Norm | None, weight: Tensor, grid: Grid, dy: Gradient, sink: Sink,
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        weight: Tensor,
+        grid: Grid,
+        dy: Gradient,
+        sink: Sink,
         dweight: Tensor | None,
     ) -> None:
         self._run(
@@ -168,7 +193,13 @@ class CpuKernels:
         self._run(native.POOL, *_pooling(x, norm, grid, window, out, argmax))
 
     def pool_backward(
-        self, x: Tensor, norm: Norm, grid: Grid, window: Window, dy: Tensor, argmax: Tensor | None,
+        self,
+        x: Tensor,
+        norm: Norm,
+        grid: Grid,
+        window: Window,
+        dy: Tensor,
+        argmax: Tensor | None,
         sink: Sink,
     ) -> None:
         self._run(native.POOL_BACKWARD, *_pooling(x, norm, grid, window, dy, argmax), *_sink(sink))

@@ -45,7 +45,9 @@ def _checkout_hash() -> str | None:
     sources = Path(__file__).resolve().parents[2] / "csrc"
     if not (sources / "interface.h").is_file():
         return None
-    files = sorted(path for path in sources.rglob("*") if path.suffix in (".h", ".cpp", ".cu", ".cuh"))
+    files = sorted(
+        path for path in sources.rglob("*") if path.suffix in (".h", ".cpp", ".cu", ".cuh")
+    )
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:16]
 
 

@@ -128,13 +128,25 @@ class Kernels(Protocol):
         """Takes the moments of the matrix `x`."""
 
     def conv(
-        self, x: Tensor, norm: Norm | None, weight: Tensor, grid: Grid, out: Tensor,
-        moments: Moments | None, then: Norm | None = None,
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        weight: Tensor,
+        grid: Grid,
+        out: Tensor,
+        moments: Moments | None,
+        then: Norm | None = None,
     ) -> None:
         """`out = then(conv(norm(x), weight))`."""
 
     def conv_backward(
-        self, x: Tensor, norm: Norm | None, weight: Tensor, grid: Grid, dy: Gradient, sink: Sink,
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        weight: Tensor,
+        grid: Grid,
+        dy: Gradient,
+        sink: Sink,
         dweight: Tensor | None,
     ) -> None:
         """The backward pass of `conv`."""
@@ -145,7 +157,13 @@ class Kernels(Protocol):
         """`out = pool(norm(x))`. `argmax` takes each maximum's place in its window, as uint8."""
 
     def pool_backward(
-        self, x: Tensor, norm: Norm, grid: Grid, window: Window, dy: Tensor, argmax: Tensor | None,
+        self,
+        x: Tensor,
+        norm: Norm,
+        grid: Grid,
+        window: Window,
+        dy: Tensor,
+        argmax: Tensor | None,
         sink: Sink,
     ) -> None:
         """The backward pass of `pool`. It never accumulates."""
@@ -171,7 +189,11 @@ def as_features(matrix: Tensor, grid: Grid) -> Tensor:
 
 def as_matrix(features: Tensor) -> Tensor:
     """A matrix view of features for which `is_matrix` holds."""
-    return features.movedim(1, -1).view(-1, features.shape[1]) if features.numel() else features.new_empty(0, features.shape[1])
+    return (
+        features.movedim(1, -1).view(-1, features.shape[1])
+        if features.numel()
+        else features.new_empty(0, features.shape[1])
+    )
 
 
 def is_matrix(features: Tensor) -> bool:

@@ -123,8 +123,14 @@ class ReferenceKernels:
         out.mean.copy_(rough + rest)
 
     def conv(
-        self, x: Tensor, norm: Norm | None, weight: Tensor, grid: Grid, out: Tensor,
-        moments: Moments | None, then: Norm | None = None,
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        weight: Tensor,
+        grid: Grid,
+        out: Tensor,
+        moments: Moments | None,
+        then: Norm | None = None,
     ) -> None:
         activated = as_features(_activate(x, norm).to(self.dtype), grid)
         with torch.autocast(self.device.type, enabled=False):
@@ -134,7 +140,13 @@ class ReferenceKernels:
             self.moments(out, moments)
 
     def conv_backward(
-        self, x: Tensor, norm: Norm | None, weight: Tensor, grid: Grid, dy: Gradient, sink: Sink,
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        weight: Tensor,
+        grid: Grid,
+        dy: Gradient,
+        sink: Sink,
         dweight: Tensor | None,
     ) -> None:
         activated = _activate(x, norm)
@@ -171,7 +183,13 @@ class ReferenceKernels:
             as_features(argmax, pooled).copy_(best_place)
 
     def pool_backward(
-        self, x: Tensor, norm: Norm, grid: Grid, window: Window, dy: Tensor, argmax: Tensor | None,
+        self,
+        x: Tensor,
+        norm: Norm,
+        grid: Grid,
+        window: Window,
+        dy: Tensor,
+        argmax: Tensor | None,
         sink: Sink,
     ) -> None:
         activated = _activate(x, norm)

@@ -110,15 +110,34 @@ class _Recorder(TorchDispatchMode):
             self.faithful = False
             return _View(0, None)
         layout = (tensor.shape, tensor.stride(), tensor.storage_offset())
-        return _View(slot, None if layout == self.layouts[slot] else (*layout[:2], layout[2] - self.layouts[slot][2]))
+        return _View(
+            slot,
+            None
+            if layout == self.layouts[slot]
+            else (*layout[:2], layout[2] - self.layouts[slot][2]),
+        )
 
-    def note(self, function: Callable[..., Any], args: Sequence[Any], by_address: bool, result: Tensor | None) -> None:
-        views = [(place, self.view(arg)) for place, arg in enumerate(args) if isinstance(arg, Tensor)]
-        addresses = [(at, slot, layout[2] * args[at].itemsize if layout else 0) for at, (slot, layout) in views]
+    def note(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        by_address: bool,
+        result: Tensor | None,
+    ) -> None:
+        views = [
+            (place, self.view(arg)) for place, arg in enumerate(args) if isinstance(arg, Tensor)
+        ]
+        addresses = [
+            (at, slot, layout[2] * args[at].itemsize if layout else 0)
+            for at, (slot, layout) in views
+        ]
         step = _Step(
-            function, [None if isinstance(arg, Tensor) else arg for arg in args],
-            addresses if by_address else [], [] if by_address else views,
-            None if result is None else self.adopt(result), [],
+            function,
+            [None if isinstance(arg, Tensor) else arg for arg in args],
+            addresses if by_address else [],
+            [] if by_address else views,
+            None if result is None else self.adopt(result),
+            [],
         )
         self.steps.append(step)
         self.last_use |= {view.slot: step for _, view in views}
@@ -133,7 +152,9 @@ class _Recorder(TorchDispatchMode):
         if not isinstance(result, Tensor):
             self.faithful &= func.is_view
         elif "empty" in func.__name__:
-            allocate = functools.partial(torch.empty_strided, dtype=result.dtype, device=result.device)
+            allocate = functools.partial(
+                torch.empty_strided, dtype=result.dtype, device=result.device
+            )
             self.note(allocate, (tuple(result.shape), result.stride()), False, result)
         elif func._schema.is_mutable:
             self.note(functools.partial(func, **(kwargs or {})), args, False, None)

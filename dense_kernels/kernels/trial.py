@@ -13,7 +13,15 @@ import torch
 from torch import Tensor
 
 from .protocol import (
-    Correction, Gradient, Grid, Kernels, Moments, Norm, Sink, Window, statistics_dtype,
+    Correction,
+    Gradient,
+    Grid,
+    Kernels,
+    Moments,
+    Norm,
+    Sink,
+    Window,
+    statistics_dtype,
 )
 from .reference import ReferenceKernels
 
@@ -48,7 +56,9 @@ TRIALS = (
 
 
 class _Run:
-    def __init__(self, kernels: Kernels, device: torch.device, dtype: torch.dtype, trial: Trial) -> None:
+    def __init__(
+        self, kernels: Kernels, device: torch.device, dtype: torch.dtype, trial: Trial
+    ) -> None:
         self.kernels, self.device, self.dtype, self.trial = kernels, device, dtype, trial
         self.wide = statistics_dtype(dtype)
         self.buffer_dtype = self.wide if trial.float32_buffer else dtype
@@ -59,9 +69,13 @@ class _Run:
         values = torch.randint(-most, most + 1, shape, generator=self.generator, device="cpu")
         return values.to(self.device, dtype or self.wide)
 
-    def matrix(self, name: str, rows: int, columns: int, dtype: torch.dtype, filled: bool) -> Tensor:
+    def matrix(
+        self, name: str, rows: int, columns: int, dtype: torch.dtype, filled: bool
+    ) -> Tensor:
         offset = self.trial.offset
-        whole = torch.full((rows + 2, (offset + columns) // 8 * 8 + 16), math.nan, dtype=dtype, device=self.device)
+        whole = torch.full(
+            (rows + 2, (offset + columns) // 8 * 8 + 16), math.nan, dtype=dtype, device=self.device
+        )
         inner = whole[1:-1, offset : offset + columns]
         if filled:
             inner.copy_(self.draw(rows, columns))
@@ -73,7 +87,13 @@ class _Run:
 
     def norm(self, columns: int) -> Norm:
         var = torch.full((columns,), 0.75, dtype=self.wide, device=self.device)
-        return Norm(self.draw(columns), var, self.draw(columns, most=1), self.draw(columns, most=1) + 0.5, 0.25)
+        return Norm(
+            self.draw(columns),
+            var,
+            self.draw(columns, most=1),
+            self.draw(columns, most=1) + 0.5,
+            0.25,
+        )
 
     def sink(self, name: str, x: Tensor, norm: Norm | None, accumulate: bool) -> Sink:
         rows, columns = x.shape
@@ -82,23 +102,35 @@ class _Run:
             self.results[f"{name} partial"] = partial
         if norm is None:
             return Sink(partial, accumulate)
-        dgamma, dbeta, offset, slope = self.vectors(columns, *(f"{name} {n}" for n in ("dgamma", "dbeta", "offset", "slope")))
+        dgamma, dbeta, offset, slope = self.vectors(
+            columns, *(f"{name} {n}" for n in ("dgamma", "dbeta", "offset", "slope"))
+        )
         correction = Correction(offset.fill_(1), slope.fill_(-1), norm.mean)
-        return Sink(partial, accumulate, dgamma, dbeta, correction if self.trial.corrected else None)
+        return Sink(
+            partial, accumulate, dgamma, dbeta, correction if self.trial.corrected else None
+        )
 
     def laid_out(self, tensor: Tensor) -> Tensor:
-        return tensor.movedim(1, -1).contiguous().movedim(-1, 1) if self.trial.channels_last else tensor
+        return (
+            tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+            if self.trial.channels_last
+            else tensor
+        )
 
     def moments_error(self, name: str, x: Tensor, moments: Moments) -> None:
         """Moments are those of the values as stored, so they are judged against those."""
         var, mean = torch.var_mean(x.to(self.wide), 0, correction=0)
         scale = var.max() + mean.square().max() + 1
-        self.results[name] = torch.stack([(moments.mean - mean) / scale.sqrt(), (moments.var - var) / scale]) + 1
+        self.results[name] = (
+            torch.stack([(moments.mean - mean) / scale.sqrt(), (moments.var - var) / scale]) + 1
+        )
 
     def all(self) -> dict[str, Tensor]:
         trial, kernels = self.trial, self.kernels
         grid, inputs, outputs = trial.grid, trial.inputs, trial.outputs
-        features = self.laid_out(self.draw(grid.batch, inputs, *grid.sizes, dtype=self.buffer_dtype))
+        features = self.laid_out(
+            self.draw(grid.batch, inputs, *grid.sizes, dtype=self.buffer_dtype)
+        )
         x = self.matrix("append", grid.pixels, inputs, self.buffer_dtype, False)
         for name in ("append's moments", "moments"):
             moments = Moments(self.draw(inputs), self.draw(inputs))
@@ -107,7 +139,9 @@ class _Run:
             else:
                 kernels.append(features, x, moments)
             self.moments_error(name, x, moments)
-        self.results["export"] = torch.full(features.shape, math.nan, dtype=x.dtype, device=self.device)
+        self.results["export"] = torch.full(
+            features.shape, math.nan, dtype=x.dtype, device=self.device
+        )
         kernels.export(x, self.results["export"])
 
         norm = self.norm(inputs) if trial.norm else None
@@ -120,29 +154,72 @@ class _Run:
 
         dy = Gradient(self.matrix("dy", grid.pixels, outputs, self.buffer_dtype, True))
         if trial.corrected:
-            correction = Correction(self.draw(outputs), self.draw(outputs, most=1), self.draw(outputs))
-            dy = Gradient(dy.partial, self.matrix("y", grid.pixels, outputs, self.buffer_dtype, True), correction)
+            correction = Correction(
+                self.draw(outputs), self.draw(outputs, most=1), self.draw(outputs)
+            )
+            dy = Gradient(
+                dy.partial,
+                self.matrix("y", grid.pixels, outputs, self.buffer_dtype, True),
+                correction,
+            )
         kernels.settle(dy, self.matrix("settle", grid.pixels, outputs, self.dtype, False))
         dweight = torch.full_like(original, math.nan) if trial.dweight else None
-        kernels.conv_backward(x, norm, weight, grid, dy, self.sink("conv_backward", x, norm, trial.accumulate), dweight)
+        kernels.conv_backward(
+            x,
+            norm,
+            weight,
+            grid,
+            dy,
+            self.sink("conv_backward", x, norm, trial.accumulate),
+            dweight,
+        )
         if dweight is not None:
             self.results["conv_backward dweight"] = dweight
 
         if trial.window is not None:
             norm, rows = self.norm(inputs), trial.window.pooled(grid).pixels
-            argmax = torch.zeros(rows, inputs, dtype=torch.uint8, device=self.device) if trial.window.maximum else None
-            kernels.pool(x, norm, grid, trial.window, self.matrix("pool", rows, inputs, self.dtype, False), argmax)
+            argmax = (
+                torch.zeros(rows, inputs, dtype=torch.uint8, device=self.device)
+                if trial.window.maximum
+                else None
+            )
+            kernels.pool(
+                x,
+                norm,
+                grid,
+                trial.window,
+                self.matrix("pool", rows, inputs, self.dtype, False),
+                argmax,
+            )
             dpooled = self.matrix("dpooled", rows, inputs, self.dtype, True)
-            kernels.pool_backward(x, norm, grid, trial.window, dpooled, argmax, self.sink("pool_backward", x, norm, False))
+            kernels.pool_backward(
+                x,
+                norm,
+                grid,
+                trial.window,
+                dpooled,
+                argmax,
+                self.sink("pool_backward", x, norm, False),
+            )
 
         then = self.norm(outputs)
         if kernels.activates_outputs and math.prod(trial.sides) == 1:
-            kernels.conv(x, norm, weight, grid, self.matrix("activated conv", grid.pixels, outputs, self.dtype, False), None, then)
+            kernels.conv(
+                x,
+                norm,
+                weight,
+                grid,
+                self.matrix("activated conv", grid.pixels, outputs, self.dtype, False),
+                None,
+                then,
+            )
         return self.results
 
 
 @torch.no_grad()
-def disagreements(backend: Backend, device: torch.device, dtype: torch.dtype, trial: Trial) -> list[str]:
+def disagreements(
+    backend: Backend, device: torch.device, dtype: torch.dtype, trial: Trial
+) -> list[str]:
     """The results in which `backend` differs from the reference."""
     cpu = torch.device("cpu")
     found = _Run(backend(device, dtype), device, dtype, trial).all()

@@ -54,7 +54,11 @@ def randomise(model: nn.Module) -> None:
         if isinstance(norm, _BatchNorm) and norm.affine:
             norm.weight.uniform_(0.5, 1.5).mul_(1 - 2 * (torch.rand_like(norm.weight) < 0.2))
             norm.bias.normal_(0, 0.3)
-        if isinstance(norm, _BatchNorm) and norm.running_mean is not None and norm.running_var is not None:
+        if (
+            isinstance(norm, _BatchNorm)
+            and norm.running_mean is not None
+            and norm.running_var is not None
+        ):
             norm.running_mean.normal_(0, 0.3)
             norm.running_var.uniform_(0.5, 1.5)
 
@@ -143,11 +147,18 @@ def judge(runs: Iterable[tuple[Results, Results, list[Results]]]) -> list[Findin
             errors[name].append(relative_error(ours[name], value))
             stock_errors = [relative_error(stock[name], value) for stock in stocks]
             limits[name].append(2 * max(stock_errors) if stocks else FLOAT64_TOLERANCE)
-    return [Finding(name, statistics.median(errors[name]), statistics.median(limits[name])) for name in errors]
+    return [
+        Finding(name, statistics.median(errors[name]), statistics.median(limits[name]))
+        for name in errors
+    ]
 
 
 def compare(
-    build: Callable[[], Case], precision: Precision, device: str = "cpu", *, seeds: Iterable[int] = range(3),
+    build: Callable[[], Case],
+    precision: Precision,
+    device: str = "cpu",
+    *,
+    seeds: Iterable[int] = range(3),
     last: bool = False,
 ) -> list[Finding]:
     """Holds one forward and backward pass of the cases that `build` draws to the rule."""

@@ -42,7 +42,9 @@ def timed(step: Callable[[], object], device: torch.device | str) -> float:
 
 
 def alternate(
-    steps: Mapping[str, Callable[[], object]], device: torch.device | str, rounds: int,
+    steps: Mapping[str, Callable[[], object]],
+    device: torch.device | str,
+    rounds: int,
     announce: Callable[[str], None] = lambda _: None,
 ) -> dict[str, list[float]]:
     """Seconds per step in each round. Taking turns spreads a machine's slow spells over everyone."""
@@ -59,7 +61,9 @@ def alternate(
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "allocate memory" in str(error)
+    return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "allocate memory" in str(
+        error
+    )
 
 
 def _excuse(error: Exception) -> str:
@@ -86,7 +90,12 @@ def _enter(name: str, field: Field, row: Row) -> tuple[Contestant, Tensor]:
     return contestant, output
 
 
-def run(work: Workload, names: Sequence[str], rounds: int = 5, announce: Callable[[str], None] = lambda _: None) -> dict[str, Any]:
+def run(
+    work: Workload,
+    names: Sequence[str],
+    rounds: int = 5,
+    announce: Callable[[str], None] = lambda _: None,
+) -> dict[str, Any]:
     """The contents of a result file. `names` starts with ours, which must run."""
     if rounds < 1:
         raise ValueError(f"expected at least 1 round, got {rounds}")
@@ -113,7 +122,9 @@ def run(work: Workload, names: Sequence[str], rounds: int = 5, announce: Callabl
         else:
             steps[name] = contestant.step
     for name, samples in alternate(steps, work.device, rounds, announce).items():
-        low, median, high = statistics.quantiles(samples, method="inclusive") if rounds > 1 else samples * 3
+        low, median, high = (
+            statistics.quantiles(samples, method="inclusive") if rounds > 1 else samples * 3
+        )
         rows[name].median_ms, rows[name].spread = median * 1e3, (high - low) / median
     return {
         "kind": "bench",

@@ -36,7 +36,9 @@ def find_device(name: str | None) -> torch.device:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(f"device {name!r} is not available: {str(error).splitlines()[0].split('. ')[0]}") from None
+        raise ValueError(
+            f"device {name!r} is not available: {str(error).splitlines()[0].split('. ')[0]}"
+        ) from None
 
 
 def is_custom(name: str) -> bool:
@@ -52,8 +54,12 @@ def build(name: str, memory_efficient: bool = False, **options: Any) -> nn.Modul
         return factory(memory_efficient=memory_efficient, **options)
     if match := _CIFAR.fullmatch(name):
         return dk.densenet_cifar(
-            int(match[2]), int(match[3]), bottleneck=match[1] in ("b", "bc"),
-            compression=0.5 if match[1] in ("c", "bc") else 1.0, memory_efficient=memory_efficient, **options,
+            int(match[2]),
+            int(match[3]),
+            bottleneck=match[1] in ("b", "bc"),
+            compression=0.5 if match[1] in ("c", "bc") else 1.0,
+            memory_efficient=memory_efficient,
+            **options,
         )
     close = difflib.get_close_matches(name, [*IMAGENET, "bc-100-12", "basic-40-12"], 1)
     raise ValueError(
@@ -71,7 +77,9 @@ def _custom(name: str) -> nn.Module:
     except (ImportError, AttributeError, TypeError) as error:
         raise ValueError(f"cannot build model {name!r}: {error}") from error
     if not isinstance(model, nn.Module):
-        raise ValueError(f"expected {name} to return a torch.nn.Module, got a {type(model).__name__}")
+        raise ValueError(
+            f"expected {name} to return a torch.nn.Module, got a {type(model).__name__}"
+        )
     return model
 
 
@@ -81,7 +89,9 @@ def stock_twin(name: str, ours: nn.Module) -> nn.Module:
         return dk.unfuse(copy.deepcopy(ours))
     state = ours.state_dict()
     if name in IMAGENET[:4] and state["features.conv0.weight"].shape[1:] == (3, 7, 7):
-        twin: nn.Module = require("torchvision.models", "cli").get_model(name, num_classes=len(state["classifier.bias"]))
+        twin: nn.Module = require("torchvision.models", "cli").get_model(
+            name, num_classes=len(state["classifier.bias"])
+        )
         twin.load_state_dict(state)
         return twin
     return as_stock(ours)
@@ -101,7 +111,9 @@ class Workload:
         choose("precision", self.precision, PRECISIONS)
         choose("mode", self.mode, MODES)
         if min(self.batch, self.channels, *self.size) < 1 or not 1 <= len(self.size) <= 3:
-            raise ValueError(f"expected a positive batch, channels and one to three sizes, got {self.shape}")
+            raise ValueError(
+                f"expected a positive batch, channels and one to three sizes, got {self.shape}"
+            )
 
     def __str__(self) -> str:
         return f"{self.model}, {self.mode}, {'x'.join(map(str, self.shape))}, {self.precision}, {self.device}"
@@ -116,7 +128,9 @@ class Workload:
 
     def build(self, memory_efficient: bool = False) -> nn.Module:
         torch.manual_seed(0)
-        return build(self.model, memory_efficient, in_channels=self.channels, spatial_dims=len(self.size))
+        return build(
+            self.model, memory_efficient, in_channels=self.channels, spatial_dims=len(self.size)
+        )
 
     def input(self, last: bool = False) -> Tensor:
         x = torch.randn(self.shape, generator=torch.Generator().manual_seed(0))
@@ -126,7 +140,9 @@ class Workload:
         """Puts `model` on the device, and in the dtype, layout and mode."""
         model.to(self.device, self.dtypes.parameters).train(self.mode == "train")
         if last and len(self.size) > 1:
-            model.to(memory_format=(torch.channels_last, torch.channels_last_3d)[len(self.size) - 2])  # type: ignore[call-overload]
+            model.to(
+                memory_format=(torch.channels_last, torch.channels_last_3d)[len(self.size) - 2]
+            )  # type: ignore[call-overload]
         return model.requires_grad_(self.mode != "input-gradient")
 
     def step(self, model: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[], Tensor]:
@@ -135,10 +151,15 @@ class Workload:
         leaves = [x, *(model.parameters() if isinstance(model, nn.Module) else ())]
 
         def run() -> Tensor:
-            with self.dtypes.autocast(self.device), torch.set_grad_enabled(self.mode != "inference"):
+            with (
+                self.dtypes.autocast(self.device),
+                torch.set_grad_enabled(self.mode != "inference"),
+            ):
                 y = model(x)
             if not isinstance(y, Tensor):
-                raise ValueError(f"expected the model to return one tensor, got a {type(y).__name__}")
+                raise ValueError(
+                    f"expected the model to return one tensor, got a {type(y).__name__}"
+                )
             if self.mode != "inference":
                 y.float().square().mean().backward()  # type: ignore[no-untyped-call]
                 for leaf in leaves:

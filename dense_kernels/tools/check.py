@@ -25,7 +25,10 @@ class Outcome(NamedTuple):
 
 
 def devices() -> list[torch.device]:
-    return [torch.device("cpu"), *(torch.device("cuda", index) for index in range(torch.cuda.device_count()))]
+    return [
+        torch.device("cpu"),
+        *(torch.device("cuda", index) for index in range(torch.cuda.device_count())),
+    ]
 
 
 def installation() -> dict[str, str]:
@@ -52,7 +55,10 @@ _SUBJECTS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
     "BN-ReLU-MaxPool": (_stem, (2, 24, 5, 6)),
     "transition": (lambda: dk.Transition(72, 36), (2, 72, 5, 6)),
     "dense block": (lambda: dk.DenseBlock(3, 24, 4, 12), (2, 24, 5, 6)),
-    "3D dense block": (lambda: dk.DenseBlock(2, 16, 2, 8, memory_efficient=True, spatial_dims=3), (2, 16, 3, 3, 4)),
+    "3D dense block": (
+        lambda: dk.DenseBlock(2, 16, 2, 8, memory_efficient=True, spatial_dims=3),
+        (2, 16, 3, 3, 4),
+    ),
     "whole model": (lambda: dk.DenseNet(16, (2, 2), 32, num_classes=20), (4, 3, 18, 20)),
 }
 
@@ -62,25 +68,48 @@ def _case(make: Callable[[], nn.Module], shape: tuple[int, ...]) -> accuracy.Cas
     return accuracy.Case(ours, accuracy.as_stock(ours), torch.randn(shape, dtype=torch.float64))
 
 
-def outcomes(model: str | None, announce: Callable[[str], None], where: Sequence[torch.device] = (), precisions: Sequence[str] = ("fp32", "bf16", "fp16")) -> Iterator[Outcome]:
+def outcomes(
+    model: str | None,
+    announce: Callable[[str], None],
+    where: Sequence[torch.device] = (),
+    precisions: Sequence[str] = ("fp32", "bf16", "fp16"),
+) -> Iterator[Outcome]:
     subjects = dict(_SUBJECTS)
     if model is not None:
         if catalog.is_custom(model):
-            raise ValueError("check takes a model of the family; `bench` compares the outputs of your own")
+            raise ValueError(
+                "check takes a model of the family; `bench` compares the outputs of your own"
+            )
         catalog.build(model)
-        subjects[model] = (functools.partial(catalog.build, model), (2, 3, 64, 64) if model in catalog.IMAGENET else (2, 3, 16, 16))
+        subjects[model] = (
+            functools.partial(catalog.build, model),
+            (2, 3, 64, 64) if model in catalog.IMAGENET else (2, 3, 16, 16),
+        )
     for device in where or devices():
         for name in precisions:
             outcome, precision = functools.partial(Outcome, str(device), name), PRECISIONS[name]
             announce(f"{device}, {name}: kernels")
             backend = kernels.backend_class(dk.backend_for(device, precision.compute)[0])
-            faults = [f for each in trial.TRIALS for f in trial.disagreements(backend, device, precision.compute, each)]
-            yield outcome("kernels, on exact inputs", not faults, ", ".join(faults) or "equal to the reference")
+            faults = [
+                f
+                for each in trial.TRIALS
+                for f in trial.disagreements(backend, device, precision.compute, each)
+            ]
+            yield outcome(
+                "kernels, on exact inputs",
+                not faults,
+                ", ".join(faults) or "equal to the reference",
+            )
             for subject, (make, shape) in subjects.items():
                 announce(f"{device}, {name}: {subject}")
                 # cuDNN uses TF32 for some small shapes and not others, so it is no yardstick.
                 with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-                    findings = accuracy.compare(functools.partial(_case, make, shape), precision, str(device), seeds=range(7))
+                    findings = accuracy.compare(
+                        functools.partial(_case, make, shape),
+                        precision,
+                        str(device),
+                        seeds=range(7),
+                    )
                 if subject == model:  # see docs/accuracy.md
                     findings = [finding for finding in findings if "gradient" not in finding.name]
                 worst = max(findings, key=lambda finding: finding.ratio)

@@ -22,18 +22,31 @@ from . import bench, catalog, check, contestants, data, memory, plots, results, 
 from .catalog import Workload
 from .precision import PRECISIONS
 
-app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False, help="Fused, memory-lean DenseNets.")
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    help="Fused, memory-lean DenseNets.",
+)
 
 _MODELS = "densenet121 (or 161, 169, 201, 264), {basic,b,c,bc}-DEPTH-GROWTH such as bc-100-12"
 Model = Annotated[str, typer.Option(help=f"{_MODELS}, or package.module:factory.")]
-Out = Annotated[Path | None, typer.Option(metavar="DIR", help="Write the results into this folder.")]
+Out = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Write the results into this folder.")
+]
 Batch = Annotated[int, typer.Option("--batch", "--batch-size", help="Images in a step.")]
 Size = Annotated[str | None, typer.Option(help="224, or 96x96x64. [default: the model's own]")]
 Dims = Annotated[int | None, typer.Option(min=1, max=3, help="Spatial dimensions. [default: 2]")]
 Channels = Annotated[int, typer.Option(help="Channels of the input.")]
-Precision = Annotated[str, typer.Option(help=f"{', '.join(PRECISIONS)}. bf16 and fp16 use autocast.")]
-Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. [default: cuda if there is one]")]
-Efficient = Annotated[bool, typer.Option("--memory-efficient", help="Recompute the bottlenecks in backward.")]
+Precision = Annotated[
+    str, typer.Option(help=f"{', '.join(PRECISIONS)}. bf16 and fp16 use autocast.")
+]
+Device = Annotated[
+    str | None, typer.Option(help="cpu, cuda or cuda:N. [default: cuda if there is one]")
+]
+Efficient = Annotated[
+    bool, typer.Option("--memory-efficient", help="Recompute the bottlenecks in backward.")
+]
 
 
 @contextlib.contextmanager
@@ -55,7 +68,9 @@ def _within_free_memory(device: str) -> Iterator[None]:
     process = psutil.Process()
     limits = process.rlimit(psutil.RLIMIT_DATA)
     wanted = process.memory_info().data + psutil.virtual_memory().available
-    process.rlimit(psutil.RLIMIT_DATA, (wanted if limits[0] < 0 else min(wanted, limits[0]), limits[1]))
+    process.rlimit(
+        psutil.RLIMIT_DATA, (wanted if limits[0] < 0 else min(wanted, limits[0]), limits[1])
+    )
     try:
         yield
     finally:
@@ -70,19 +85,40 @@ def _prepare(out: Path | None) -> None:
 
 @app.command("bench")
 def bench_command(
-    model: Model = "densenet121", batch: Batch = 8, size: Size = None, dims: Dims = None,
-    channels: Channels = 3, precision: Precision = "fp32", device: Device = None,
+    model: Model = "densenet121",
+    batch: Batch = 8,
+    size: Size = None,
+    dims: Dims = None,
+    channels: Channels = 3,
+    precision: Precision = "fp32",
+    device: Device = None,
     mode: Annotated[str, typer.Option(help=", ".join(catalog.MODES))] = "train",
-    peers: Annotated[str, typer.Option(help=f"usual, all, or some of: {', '.join(list(contestants.CONTESTANTS)[1:])}.")] = "usual",
+    peers: Annotated[
+        str,
+        typer.Option(
+            help=f"usual, all, or some of: {', '.join(list(contestants.CONTESTANTS)[1:])}."
+        ),
+    ] = "usual",
     rounds: Annotated[int, typer.Option(help="Turns that each contestant is timed for.")] = 5,
-    compare: Annotated[tuple[Path, Path] | None, typer.Option(metavar="OLD NEW", help="Compare two bench.json files instead.")] = None,
+    compare: Annotated[
+        tuple[Path, Path] | None,
+        typer.Option(metavar="OLD NEW", help="Compare two bench.json files instead."),
+    ] = None,
     out: Out = None,
 ) -> None:
     """Step time and peak memory, beside the peers."""
     if compare is not None:
         Console().print(tables.comparison_table(*(results.load(path, "bench") for path in compare)))
         return
-    work = Workload(model, batch, catalog.parse_size(size, dims, model), channels, precision, str(catalog.find_device(device)), mode)
+    work = Workload(
+        model,
+        batch,
+        catalog.parse_size(size, dims, model),
+        channels,
+        precision,
+        str(catalog.find_device(device)),
+        mode,
+    )
     names = contestants.lineup(work, peers)
     _prepare(out)
     with _announcing() as announce, _within_free_memory(work.device):
@@ -95,15 +131,31 @@ def bench_command(
 
 @app.command("memory")
 def memory_command(
-    model: Model = "densenet121", batch: Batch = 8, size: Size = None, dims: Dims = None,
-    channels: Channels = 3, precision: Precision = "fp32", device: Device = None,
+    model: Model = "densenet121",
+    batch: Batch = 8,
+    size: Size = None,
+    dims: Dims = None,
+    channels: Channels = 3,
+    precision: Precision = "fp32",
+    device: Device = None,
     memory_efficient: Efficient = False,
-    budget: Annotated[str | None, typer.Option(help="Find the largest batch within this, such as 2GB.")] = None,
-    depth: Annotated[bool, typer.Option(help="Also measure a block's memory against its depth.")] = True,
+    budget: Annotated[
+        str | None, typer.Option(help="Find the largest batch within this, such as 2GB.")
+    ] = None,
+    depth: Annotated[
+        bool, typer.Option(help="Also measure a block's memory against its depth.")
+    ] = True,
     out: Out = None,
 ) -> None:
     """Where a training step's memory goes."""
-    work = Workload(model, batch, catalog.parse_size(size, dims, model), channels, precision, str(catalog.find_device(device)))
+    work = Workload(
+        model,
+        batch,
+        catalog.parse_size(size, dims, model),
+        channels,
+        precision,
+        str(catalog.find_device(device)),
+    )
     budget_bytes = None if budget is None else memory.parse_bytes(budget)
     _prepare(out)
     with _announcing() as announce, _within_free_memory(work.device):
@@ -121,16 +173,34 @@ def check_command(
 ) -> None:
     """What was built, and whether it is accurate on this machine."""
     _prepare(out)
-    with warnings.catch_warnings(action="ignore", category=dk.BackendWarning), _announcing() as announce:
+    with (
+        warnings.catch_warnings(action="ignore", category=dk.BackendWarning),
+        _announcing() as announce,
+    ):
         installation = check.installation()
         outcomes = list(check.outcomes(model, announce))
     for name, state in installation.items():
         print(f"{name}: {state}")
-    rows = ((f"{o.device} {o.precision}: {o.subject}", "ok" if o.passed else "FAILED", o.detail) for o in outcomes)
-    Console().print(tables.table("\nError against float64, over that of stock modules. At most 2 passes.", ("", "", ""), rows))
+    rows = (
+        (f"{o.device} {o.precision}: {o.subject}", "ok" if o.passed else "FAILED", o.detail)
+        for o in outcomes
+    )
+    Console().print(
+        tables.table(
+            "\nError against float64, over that of stock modules. At most 2 passes.",
+            ("", "", ""),
+            rows,
+        )
+    )
     if out is not None:
-        found = {"installation": installation, "outcomes": [outcome._asdict() for outcome in outcomes]}
-        results.save({"kind": "check", "environment": results.environment("cpu"), **found}, out / "check.json")
+        found = {
+            "installation": installation,
+            "outcomes": [outcome._asdict() for outcome in outcomes],
+        }
+        results.save(
+            {"kind": "check", "environment": results.environment("cpu"), **found},
+            out / "check.json",
+        )
     if failed := sum(not outcome.passed for outcome in outcomes):
         raise ValueError(f"{failed} of {len(outcomes)} checks failed")
     print(f"all {len(outcomes)} checks passed")
@@ -139,13 +209,31 @@ def check_command(
 @app.command("train")
 def train_command(
     model: Model = "bc-40-12",
-    folder: Annotated[Path | None, typer.Option("--data", metavar="DIR", help="Fashion-MNIST, CIFAR-10, CIFAR-100, or train/ and test/ image folders. [default: Debian's Fashion-MNIST, or else scikit-learn's digits]")] = None,
-    epochs: int = 4, batch: Batch = 64,
+    folder: Annotated[
+        Path | None,
+        typer.Option(
+            "--data",
+            metavar="DIR",
+            help="Fashion-MNIST, CIFAR-10, CIFAR-100, or train/ and test/ image folders. [default: Debian's Fashion-MNIST, or else scikit-learn's digits]",
+        ),
+    ] = None,
+    epochs: int = 4,
+    batch: Batch = 64,
     rate: Annotated[float, typer.Option("--rate", "--lr", help="The first learning rate.")] = 0.1,
-    size: Annotated[str | None, typer.Option(help="What image folders are scaled to. [default: the model's own]")] = None,
-    precision: Precision = "fp32", device: Device = None, memory_efficient: Efficient = False, seed: int = 0,
-    stock: Annotated[bool, typer.Option("--stock", help="Train the same model in stock modules.")] = False,
-    resume: Annotated[bool, typer.Option("--resume", help="Continue from the checkpoint under --out.")] = False,
+    size: Annotated[
+        str | None,
+        typer.Option(help="What image folders are scaled to. [default: the model's own]"),
+    ] = None,
+    precision: Precision = "fp32",
+    device: Device = None,
+    memory_efficient: Efficient = False,
+    seed: int = 0,
+    stock: Annotated[
+        bool, typer.Option("--stock", help="Train the same model in stock modules.")
+    ] = False,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Continue from the checkpoint under --out.")
+    ] = False,
     out: Out = None,
 ) -> None:
     """Train by the paper's recipe, and report the test accuracy."""
@@ -154,17 +242,30 @@ def train_command(
     if resume and checkpoint is None:
         raise ValueError("--resume needs --out, the folder that holds checkpoint.pt")
     if not resume and checkpoint is not None and checkpoint.exists():
-        raise ValueError(f"{checkpoint} exists; pass --resume to continue it, or choose another --out")
+        raise ValueError(
+            f"{checkpoint} exists; pass --resume to continue it, or choose another --out"
+        )
     place = train.join_processes(catalog.find_device(device))
-    trainer = train.Trainer(recipe, data.load(folder, catalog.parse_size(size, 2, model)), place, memory_efficient)
+    trainer = train.Trainer(
+        recipe, data.load(folder, catalog.parse_size(size, 2, model)), place, memory_efficient
+    )
     if resume and checkpoint is not None:
         trainer.resume(checkpoint)
     _prepare(out)
     console = Console(quiet=trainer.rank > 0, markup=False, highlight=False, soft_wrap=True)
-    console.print(f"training {model} on {trainer.data.name}: {len(trainer.data.train)} images, {place}")
-    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True)
+    console.print(
+        f"training {model} on {trainer.data.name}: {len(trainer.data.train)} images, {place}"
+    )
+    columns = (
+        TextColumn("{task.description}"),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(elapsed_when_finished=True),
+    )
     with Progress(*columns, console=console, refresh_per_second=2) as progress:
-        task = progress.add_task("", total=epochs * trainer.steps, completed=len(trainer.losses) * trainer.steps)
+        task = progress.add_task(
+            "", total=epochs * trainer.steps, completed=len(trainer.losses) * trainer.steps
+        )
         while len(trainer.losses) < epochs:
             label = f"epoch {len(trainer.losses) + 1}/{epochs}"
             for loss in trainer.epoch():
@@ -174,8 +275,16 @@ def train_command(
             console.print(f"{label}: mean loss {sum(trainer.losses[-1]) / trainer.steps:.4f}")
     accuracy = trainer.accuracy()
     if out is not None and trainer.rank == 0:
-        found = {"recipe": dataclasses.asdict(recipe), "data": trainer.data.name, "accuracy": accuracy, "losses": trainer.losses}
-        results.save({"kind": "train", "environment": results.environment(str(place)), **found}, out / "train.json")
+        found = {
+            "recipe": dataclasses.asdict(recipe),
+            "data": trainer.data.name,
+            "accuracy": accuracy,
+            "losses": trainer.losses,
+        }
+        results.save(
+            {"kind": "train", "environment": results.environment(str(place)), **found},
+            out / "train.json",
+        )
     console.print(f"test accuracy: {accuracy:.1%}")
     if trainer.ranks > 1:
         torch.distributed.destroy_process_group()

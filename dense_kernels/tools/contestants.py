@@ -18,7 +18,7 @@ from .catalog import Workload
 OURS = "dense-kernels"
 
 
-class Unsuited(Exception):  # noqa: N818
+class Unsuited(Exception):
     """This contestant cannot do this workload."""
 
 
@@ -66,7 +66,9 @@ class Field:
     def resnet50(self) -> Contestant:
         if self.work.channels != 3 or len(self.work.size) != 2:
             raise Unsuited("ResNet-50 takes 2D colour images")
-        return self.eager(require("torchvision.models", "cli").resnet50(), True)._replace(same_function=False)
+        return self.eager(require("torchvision.models", "cli").resnet50(), True)._replace(
+            same_function=False
+        )
 
     def compiled(self, last: bool, mode: str | None = None) -> Contestant:
         model = self.work.place(self.stock(), last)
@@ -100,7 +102,9 @@ class Field:
         file = io.BytesIO()
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
             arguments = (self.work.input().float(),)
-            torch.onnx.export(copy.deepcopy(self.stock()).eval(), arguments, file, input_names=["x"], dynamo=False)  # type: ignore[arg-type]
+            torch.onnx.export(
+                copy.deepcopy(self.stock()).eval(), arguments, file, input_names=["x"], dynamo=False
+            )  # type: ignore[arg-type]
         return file.getvalue()
 
     def onnxruntime(self) -> Contestant:
@@ -114,13 +118,17 @@ class Field:
 
     def openvino(self) -> Contestant:
         core = require("openvino", "peers").Core()
-        precision = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}[self.work.dtypes.compute]
+        precision = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}[
+            self.work.dtypes.compute
+        ]
         settings = {
             "INFERENCE_PRECISION_HINT": precision,
             "PERFORMANCE_HINT": "LATENCY",
             "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         }
-        request = core.compile_model(core.read_model(self.onnx), "CPU", settings).create_infer_request()
+        request = core.compile_model(
+            core.read_model(self.onnx), "CPU", settings
+        ).create_infer_request()
         x = self.work.input().float().numpy()
         return Contestant(lambda: torch.from_numpy(request.infer([x], share_inputs=True)[0]))
 
@@ -148,11 +156,19 @@ CONTESTANTS: dict[str, Callable[[Field], Contestant]] = {
 def lineup(work: Workload, peers: str | None) -> list[str]:
     """Ours, and then the named peers. The usual ones leave out `torch.compile`, which takes minutes."""
     if work.mode == "inference":
-        usual = ["eager", "eager-last", "timm", *(["onnxruntime", "openvino"] if work.device == "cpu" else []), "resnet50"]
+        usual = [
+            "eager",
+            "eager-last",
+            "timm",
+            *(["onnxruntime", "openvino"] if work.device == "cpu" else []),
+            "resnet50",
+        ]
     else:
         usual = [f"{OURS}-efficient", "eager", "eager-last", "efficient-last", "timm", "resnet50"]
     groups = {"usual": usual, "all": [*usual, "compile", "compile-last"]}
     names = [OURS]
     for name in (peers or "usual").split(","):
-        names += groups.get(catalog.choose("peer", name.strip(), [*groups, *CONTESTANTS]), [name.strip()])
+        names += groups.get(
+            catalog.choose("peer", name.strip(), [*groups, *CONTESTANTS]), [name.strip()]
+        )
     return list(dict.fromkeys(names))

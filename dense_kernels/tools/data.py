@@ -56,7 +56,9 @@ def _read_idx(folder: Path, stem: str, axes: int) -> Tensor:
         raise ValueError(f"cannot read {path}: it is truncated or damaged") from None
     values = bytearray(content[4 * (axes + 1) :])
     if magic != 0x800 + axes or not values or len(values) != math.prod(shape):
-        raise ValueError(f"cannot read {path}: it is truncated, or not an IDX file of bytes with {axes} axes")
+        raise ValueError(
+            f"cannot read {path}: it is truncated, or not an IDX file of bytes with {axes} axes"
+        )
     return torch.frombuffer(values, dtype=torch.uint8).view(shape)
 
 
@@ -68,15 +70,22 @@ def _fashion_mnist(folder: Path) -> Data:
         if len(images) != len(labels):
             raise ValueError(f"{folder} has {len(images)} {part} images and {len(labels)} labels")
         parts.append(TensorDataset(images[:, None], labels.long()))
-    return Data("Fashion-MNIST", parts[0], parts[1], 1 + max(int(part.tensors[1].max()) for part in parts))
+    return Data(
+        "Fashion-MNIST", parts[0], parts[1], 1 + max(int(part.tensors[1].max()) for part in parts)
+    )
 
 
 def _digits() -> Data:
     digits = require("sklearn.datasets", "cli").load_digits()
-    images, labels = torch.tensor(digits.images * 255 / 16).byte()[:, None], torch.tensor(digits.target).long()
+    images, labels = (
+        torch.tensor(digits.images * 255 / 16).byte()[:, None],
+        torch.tensor(digits.target).long(),
+    )
     held_out = torch.arange(len(labels)) % 5 == 0
     train, test = (TensorDataset(images[part], labels[part]) for part in (~held_out, held_out))
-    return Data("scikit-learn's digits, as no Fashion-MNIST was found (see --data)", train, test, 10)
+    return Data(
+        "scikit-learn's digits, as no Fashion-MNIST was found (see --data)", train, test, 10
+    )
 
 
 def _cifar(root: Path, classes: int) -> Data:
@@ -85,8 +94,14 @@ def _cifar(root: Path, classes: int) -> Data:
         try:
             part = reader(root, train=train)
         except RuntimeError:
-            raise ValueError(f"cannot read {root / reader.base_folder}: a file is missing, truncated or damaged") from None
-        parts.append(TensorDataset(torch.from_numpy(part.data).permute(0, 3, 1, 2), torch.tensor(part.targets)))
+            raise ValueError(
+                f"cannot read {root / reader.base_folder}: a file is missing, truncated or damaged"
+            ) from None
+        parts.append(
+            TensorDataset(
+                torch.from_numpy(part.data).permute(0, 3, 1, 2), torch.tensor(part.targets)
+            )
+        )
     return Data(f"CIFAR-{classes}", parts[0], parts[1], classes, augmented=True)
 
 
@@ -95,7 +110,9 @@ class _Pictures(Dataset[tuple[Tensor, int]]):
 
     def __init__(self, folder: Path, classes: list[str], size: tuple[int, ...]) -> None:
         if unknown := [name for name in _class_names(folder) if name not in classes]:
-            raise ValueError(f"{folder} has classes that the training folder lacks: {', '.join(unknown)}")
+            raise ValueError(
+                f"{folder} has classes that the training folder lacks: {', '.join(unknown)}"
+            )
         suffixes = require("torchvision.datasets.folder", "cli").IMG_EXTENSIONS
         self.size = size
         self.files = [
@@ -116,7 +133,9 @@ class _Pictures(Dataset[tuple[Tensor, int]]):
         try:
             with operations.Image.open(path) as picture:
                 upright = operations.exif_transpose(picture)
-                if upright.mode.startswith("I"):  # 16-bit scans, which `convert` would clip to white
+                if upright.mode.startswith(
+                    "I"
+                ):  # 16-bit scans, which `convert` would clip to white
                     upright = upright.convert("F").point(lambda value: value / 257)
                 fitted = operations.fit(upright.convert("RGB"), self.size[::-1])
         except (OSError, SyntaxError) as error:
@@ -125,9 +144,19 @@ class _Pictures(Dataset[tuple[Tensor, int]]):
 
 
 def _class_names(folder: Path) -> list[str]:
-    return sorted(path.name for path in folder.iterdir() if path.is_dir() and not path.name.startswith((".", "__")))
+    return sorted(
+        path.name
+        for path in folder.iterdir()
+        if path.is_dir() and not path.name.startswith((".", "__"))
+    )
 
 
 def _image_folders(train: Path, test: Path, size: tuple[int, ...]) -> Data:
     classes = _class_names(train)
-    return Data("image folders", _Pictures(train, classes, size), _Pictures(test, classes, size), len(classes), True)
+    return Data(
+        "image folders",
+        _Pictures(train, classes, size),
+        _Pictures(test, classes, size),
+        len(classes),
+        True,
+    )

@@ -23,7 +23,17 @@ from .catalog import Workload
 from .results import environment
 
 DEPTHS = (6, 12, 24, 48, 96)
-_UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_UNITS = {
+    "": 1,
+    "k": 1e3,
+    "m": 1e6,
+    "g": 1e9,
+    "t": 1e12,
+    "ki": 2**10,
+    "mi": 2**20,
+    "gi": 2**30,
+    "ti": 2**40,
+}
 
 
 def parse_bytes(text: str) -> int:
@@ -66,7 +76,9 @@ def against_depth(work: Workload, announce: Callable[[str], None]) -> dict[str, 
     return curves
 
 
-def largest_batch(work: Workload, model: nn.Module, budget: int, announce: Callable[[str], None]) -> tuple[int, int]:
+def largest_batch(
+    work: Workload, model: nn.Module, budget: int, announce: Callable[[str], None]
+) -> tuple[int, int]:
     """The largest batch whose step was seen to fit, one more having been seen not to; and its peak."""
     peaks: dict[int, int | None] = {}
     fits, too_large, batch = 0, None, 2
@@ -128,7 +140,13 @@ def independent_growth(work: Workload, memory_efficient: bool) -> int:
         return pool.submit(_resident_growth, work, memory_efficient).result()
 
 
-def run(work: Workload, memory_efficient: bool, budget: int | None, depth: bool, announce: Callable[[str], None]) -> dict[str, Any]:
+def run(
+    work: Workload,
+    memory_efficient: bool,
+    budget: int | None,
+    depth: bool,
+    announce: Callable[[str], None],
+) -> dict[str, Any]:
     """The contents of a result file."""
     announce("profiling a step")
     model = work.build(memory_efficient)

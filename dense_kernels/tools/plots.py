@@ -34,9 +34,17 @@ def bench_plot(result: Result, path: Path) -> None:
     rows = [row for row in result["rows"] if row["median_ms"] is not None][::-1]
     colours = [_OURS if row["name"].startswith(OURS) else _PEER for row in rows]
     figure, axes = _figure(result, 2, sharey=True)
-    for panel, key, label in zip(axes, ("median_ms", "peak_mb"), ("step time, ms", "peak memory, MB"), strict=True):
-        bars = panel.barh([row["name"] for row in rows], [row[key] or 0 for row in rows], color=colours)
-        panel.bar_label(bars, [f"{row[key]:.{int(row[key] < 100)}f}" if row[key] else "not measured" for row in rows], padding=3)
+    for panel, key, label in zip(
+        axes, ("median_ms", "peak_mb"), ("step time, ms", "peak memory, MB"), strict=True
+    ):
+        bars = panel.barh(
+            [row["name"] for row in rows], [row[key] or 0 for row in rows], color=colours
+        )
+        panel.bar_label(
+            bars,
+            [f"{row[key]:.{int(row[key] < 100)}f}" if row[key] else "not measured" for row in rows],
+            padding=3,
+        )
         panel.set_xlabel(f"{label} (less is better)")
         panel.margins(x=0.15)
     _save(figure, path)
@@ -48,15 +56,30 @@ def memory_plot(result: Result, path: Path) -> None:
     seconds, *parts = zip(*result["timeline"], strict=True)
     names = [name.replace("_", " ") for name in dk.MemoryUsage._fields[1:]]
     colours = ("#666666", "#bbbbbb", "#009e73", _OURS, "#e69f00")
-    axes[0].stackplot(seconds, *([size / 1e6 for size in part] for part in parts), labels=names, colors=colours, step="post")
-    axes[0].axvline(result["backward_starts"], color="black", linestyle=":", label="backward starts")
+    axes[0].stackplot(
+        seconds,
+        *([size / 1e6 for size in part] for part in parts),
+        labels=names,
+        colors=colours,
+        step="post",
+    )
+    axes[0].axvline(
+        result["backward_starts"], color="black", linestyle=":", label="backward starts"
+    )
     axes[0].set(xlabel="seconds, under the profiler", ylabel="MB", title="One training step")
     axes[0].set_ylim(0, result["peak_bytes"] / 1e6 * 1.3)
     axes[0].legend(fontsize=8, ncols=3, loc="upper center", frameon=False)
     if depth:
         for name, curve in depth["peak_mb"].items():
             style = "--" if "efficient" in name else "-"
-            axes[1].plot(depth["layers"], curve, style, marker="o", color=_OURS if name.startswith(OURS) else _PEER, label=name)
+            axes[1].plot(
+                depth["layers"],
+                curve,
+                style,
+                marker="o",
+                color=_OURS if name.startswith(OURS) else _PEER,
+                label=name,
+            )
         axes[1].set(xlabel="layers", ylabel="peak MB", title="One block: batch 8, 28x28, growth 32")
         axes[1].legend(fontsize=8, frameon=False)
     _save(figure, path)

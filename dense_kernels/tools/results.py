@@ -67,5 +67,7 @@ def load(path: Path, kind: str) -> dict[str, Any]:
     if not isinstance(result, dict) or result.get("kind") != kind:
         raise ValueError(f"{path} is not a result of `dense-kernels {kind}`")
     if result.get("format") != FORMAT:
-        raise ValueError(f"{path} has format {result.get('format')}, and this release reads format {FORMAT}")
+        raise ValueError(
+            f"{path} has format {result.get('format')}, and this release reads format {FORMAT}"
+        )
     return result

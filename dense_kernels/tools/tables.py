@@ -13,7 +13,13 @@ Result = dict[str, Any]
 
 
 def table(title: str, headers: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
-    made = Table(title=Text(title), box=box.SIMPLE_HEAD, title_justify="left", pad_edge=False, min_width=min(len(title), 80))
+    made = Table(
+        title=Text(title),
+        box=box.SIMPLE_HEAD,
+        title_justify="left",
+        pad_edge=False,
+        min_width=min(len(title), 80),
+    )
     for index, header in enumerate(headers):
         made.add_column(header, justify="right" if index and header else "left", overflow="fold")
     for row in rows:
@@ -43,9 +49,15 @@ def bench_table(result: Result) -> Table:
         )
         for row in result["rows"]
     ]
-    made = table(title_of(result), ("", "step ms", "ms per image", "spread", "time / ours", "first call s", "peak MB"), rows)
+    made = table(
+        title_of(result),
+        ("", "step ms", "ms per image", "spread", "time / ours", "first call s", "peak MB"),
+        rows,
+    )
     made.columns[0].no_wrap = True
-    made.caption = Text("\n".join(f"{row['name']}: {row['note']}" for row in result["rows"] if row["note"]))
+    made.caption = Text(
+        "\n".join(f"{row['name']}: {row['note']}" for row in result["rows"] if row["note"])
+    )
     made.caption_justify = "left"
     return made
 
@@ -54,11 +66,24 @@ def comparison_table(before: Result, after: Result) -> Table:
     old, new = ({row["name"]: row for row in result["rows"]} for result in (before, after))
     rows = []
     for name in old | new:
-        times, peaks = ([side.get(name, {}).get(key) for side in (old, new)] for key in ("median_ms", "peak_mb"))
+        times, peaks = (
+            [side.get(name, {}).get(key) for side in (old, new)] for key in ("median_ms", "peak_mb")
+        )
         change = times[1] / times[0] - 1 if all(times) else None
-        rows.append((name, *(_shown(t, "{:.1f}") for t in times), _shown(change, "{:+.0%}"), *(_shown(p, "{:.0f}") for p in peaks)))
+        rows.append(
+            (
+                name,
+                *(_shown(t, "{:.1f}") for t in times),
+                _shown(change, "{:+.0%}"),
+                *(_shown(p, "{:.0f}") for p in peaks),
+            )
+        )
     titles = dict.fromkeys(map(title_of, (before, after)))
-    return table("\nagainst another workload: ".join(titles), ("", "ms before", "ms after", "change", "MB before", "MB after"), rows)
+    return table(
+        "\nagainst another workload: ".join(titles),
+        ("", "ms before", "ms after", "change", "MB before", "MB after"),
+        rows,
+    )
 
 
 def memory_tables(result: Result) -> list[Table]:
@@ -73,13 +98,28 @@ def memory_tables(result: Result) -> list[Table]:
         f"added by the step, from {source}": result["independent_growth_bytes"],
     }
     if found := result.get("largest_batch"):
-        sizes[f"largest batch within {found['budget_bytes'] / 1e6:.0f} MB: {found['batch']}"] = found["peak_bytes"]
+        sizes[f"largest batch within {found['budget_bytes'] / 1e6:.0f} MB: {found['batch']}"] = (
+            found["peak_bytes"]
+        )
     largest = sorted(result["saved_by_module"].items(), key=lambda item: -item[1])[:10]
     made = [
-        table(title_of(result), ("", "MB"), ((name, _shown(size and size / 1e6, "{:.1f}")) for name, size in sizes.items())),
-        table("Saved for backward (the largest ten)", ("module", "MB"), ((name, f"{size / 1e6:.1f}") for name, size in largest)),
+        table(
+            title_of(result),
+            ("", "MB"),
+            ((name, _shown(size and size / 1e6, "{:.1f}")) for name, size in sizes.items()),
+        ),
+        table(
+            "Saved for backward (the largest ten)",
+            ("module", "MB"),
+            ((name, f"{size / 1e6:.1f}") for name, size in largest),
+        ),
     ]
     if depth := result.get("against_depth"):
-        rows = ((name, *(_shown(size, "{:.0f}") for size in curve)) for name, curve in depth["peak_mb"].items())
-        made.append(table("Peak MB of one block, by its layers", ("", *map(str, depth["layers"])), rows))
+        rows = (
+            (name, *(_shown(size, "{:.0f}") for size in curve))
+            for name, curve in depth["peak_mb"].items()
+        )
+        made.append(
+            table("Peak MB of one block, by its layers", ("", *map(str, depth["layers"])), rows)
+        )
     return made

@@ -37,7 +37,9 @@ class Recipe:
     def __post_init__(self) -> None:
         catalog.choose("precision", self.precision, PRECISIONS)
         if self.epochs < 1 or self.batch < 1 or not self.rate > 0:
-            raise ValueError(f"expected positive epochs, batch and rate, got {self.epochs}, {self.batch} and {self.rate}")
+            raise ValueError(
+                f"expected positive epochs, batch and rate, got {self.epochs}, {self.batch} and {self.rate}"
+            )
 
     def rate_at(self, progress: float) -> float:
         return self.rate * 0.1 ** ((progress >= 0.5) + (progress >= 0.75))
@@ -58,26 +60,41 @@ def _shifted_and_mirrored(images: Tensor) -> Tensor:
     margin = min(height, width) // 8
     padded = functional.pad(images, [margin] * 4)
     corners = torch.randint(2 * margin + 1, (count, 2)).tolist()
-    crops = torch.stack([image[:, y : y + height, x : x + width] for image, (y, x) in zip(padded, corners, strict=True)])
+    crops = torch.stack(
+        [
+            image[:, y : y + height, x : x + width]
+            for image, (y, x) in zip(padded, corners, strict=True)
+        ]
+    )
     return torch.where(torch.rand(count, 1, 1, 1) < 0.5, crops.flip(3), crops)
 
 
 class Trainer:
-    def __init__(self, recipe: Recipe, data: Data, device: torch.device, memory_efficient: bool) -> None:
+    def __init__(
+        self, recipe: Recipe, data: Data, device: torch.device, memory_efficient: bool
+    ) -> None:
         self.recipe, self.data, self.device = recipe, data, device
         self.precision = PRECISIONS[recipe.precision]
-        self.rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.rank, self.ranks = (
+            (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        )
         # The last, partial batch of an epoch is dropped: BN cannot take a single value.
         self.batch = min(recipe.batch, len(data.train))
         self.steps = len(data.train) // self.batch
         if self.batch < self.ranks:
-            raise ValueError(f"expected a batch of at least {self.ranks}, one for each process, got {self.batch}")
-        sample = self.fetch(data.train, torch.arange(0, len(data.train), math.ceil(len(data.train) / 512)))[0]
+            raise ValueError(
+                f"expected a batch of at least {self.ranks}, one for each process, got {self.batch}"
+            )
+        sample = self.fetch(
+            data.train, torch.arange(0, len(data.train), math.ceil(len(data.train) / 512))
+        )[0]
         self.std, self.mean = torch.std_mean(sample.float(), (0, 2, 3), keepdim=True)
         self.std.clamp_(min=1)
 
         torch.manual_seed(recipe.seed)
-        model = catalog.build(recipe.model, memory_efficient, in_channels=sample.shape[1], num_classes=data.classes)
+        model = catalog.build(
+            recipe.model, memory_efficient, in_channels=sample.shape[1], num_classes=data.classes
+        )
         if recipe.stock:
             model = catalog.stock_twin(recipe.model, model)
         self.model = self.parallel = model.to(device, self.precision.parameters)
@@ -85,7 +102,9 @@ class Trainer:
             self.parallel = nn.parallel.DistributedDataParallel(model)
             if not recipe.stock:  # only now, because DDP refuses SyncBatchNorm on a CPU
                 nn.SyncBatchNorm.convert_sync_batchnorm(model)  # type: ignore[no-untyped-call]
-        self.optimiser = torch.optim.SGD(model.parameters(), recipe.rate, 0.9, weight_decay=1e-4, nesterov=True, foreach=True)
+        self.optimiser = torch.optim.SGD(
+            model.parameters(), recipe.rate, 0.9, weight_decay=1e-4, nesterov=True, foreach=True
+        )
         self.scaler = torch.amp.GradScaler(device.type, enabled=recipe.precision == "fp16")
         self.losses: list[list[float]] = []  # for each finished epoch, each step's
 
@@ -99,7 +118,9 @@ class Trainer:
         with self.precision.autocast(self.device):
             logits: Tensor = model(x.to(self.device, self.precision.parameters))
         if logits.dim() != 2 or logits.shape[1] < self.data.classes:
-            raise ValueError(f"expected the model to score {self.data.classes} classes, got shape {tuple(logits.shape)}")
+            raise ValueError(
+                f"expected the model to score {self.data.classes} classes, got shape {tuple(logits.shape)}"
+            )
         return logits.float()
 
     def total(self, value: Tensor) -> float:
@@ -116,10 +137,15 @@ class Trainer:
         self.model.train()
         losses = []
         for step, indices in enumerate(order.split(self.batch)[: self.steps]):
-            self.optimiser.param_groups[0]["lr"] = self.recipe.rate_at((number + step / self.steps) / self.recipe.epochs)
+            self.optimiser.param_groups[0]["lr"] = self.recipe.rate_at(
+                (number + step / self.steps) / self.recipe.epochs
+            )
             images, labels = self.fetch(self.data.train, indices[self.rank :: self.ranks])
             logits = self.logits(self.parallel, images, self.data.augmented)
-            share = functional.cross_entropy(logits, labels.to(self.device), reduction="sum") / self.batch
+            share = (
+                functional.cross_entropy(logits, labels.to(self.device), reduction="sum")
+                / self.batch
+            )
             self.optimiser.zero_grad()
             self.scaler.scale(share * self.ranks).backward()  # type: ignore[no-untyped-call]
             self.scaler.step(self.optimiser)
@@ -134,13 +160,19 @@ class Trainer:
         correct = torch.zeros((), dtype=torch.int64, device=self.device)
         for indices in torch.arange(len(self.data.test)).split(self.batch)[self.rank :: self.ranks]:
             images, labels = self.fetch(self.data.test, indices)
-            correct += (self.logits(self.model, images, False).argmax(1) == labels.to(self.device)).sum()
+            correct += (
+                self.logits(self.model, images, False).argmax(1) == labels.to(self.device)
+            ).sum()
         return self.total(correct) / len(self.data.test)
 
     def _identity(self) -> dict[str, Any]:
         """What a resumed run must share with the one that it continues."""
         images = [len(self.data.train), *self.data.train[0][0].shape]
-        return dataclasses.asdict(self.recipe) | {"images": images, "mean": self.mean.flatten().round(decimals=2).tolist(), "processes": self.ranks}
+        return dataclasses.asdict(self.recipe) | {
+            "images": images,
+            "mean": self.mean.flatten().round(decimals=2).tolist(),
+            "processes": self.ranks,
+        }
 
     def save(self, path: Path) -> None:
         state = {
@@ -159,10 +191,14 @@ class Trainer:
     def resume(self, path: Path) -> None:
         state = read_checkpoint(path)
         if not isinstance(state, dict) or state.get("format") != CHECKPOINT_FORMAT:
-            raise ValueError(f"{path} is not a checkpoint of `dense-kernels train` in format {CHECKPOINT_FORMAT}")
+            raise ValueError(
+                f"{path} is not a checkpoint of `dense-kernels train` in format {CHECKPOINT_FORMAT}"
+            )
         for name, value in self._identity().items():
             if state["run"][name] != value:
-                raise ValueError(f"{path} is from a run with {name} {state['run'][name]}, and this one has {value}")
+                raise ValueError(
+                    f"{path} is from a run with {name} {state['run'][name]}, and this one has {value}"
+                )
         self.model.load_state_dict(state["model"])
         self.optimiser.load_state_dict(state["optimiser"])
         self.scaler.load_state_dict(state["scaler"])

@@ -36,7 +36,11 @@ def test_grad_scaler_sees_an_overflow(kind, scale, overflows):
     scaler.scale(loss).backward()
     scaler.step(optimiser)
     scaler.update()
-    assert (scaler.get_scale() < scale) == overflows == torch.equal(model.features.conv0.weight, before)
+    assert (
+        (scaler.get_scale() < scale)
+        == overflows
+        == torch.equal(model.features.conv0.weight, before)
+    )
 
 
 def test_gradient_accumulation_and_several_forwards_before_one_backward(same_as_stock):
@@ -49,11 +53,17 @@ def test_gradient_accumulation_and_several_forwards_before_one_backward(same_as_
 
 def test_frozen_layers_get_no_gradient_and_cost_no_backward(same_as_stock, monkeypatch):
     calls, original = [], cpu.CpuKernels.conv_backward
-    monkeypatch.setattr(cpu.CpuKernels, "conv_backward", lambda *args: calls.append(args[-1] is not None) or original(*args))
+    monkeypatch.setattr(
+        cpu.CpuKernels,
+        "conv_backward",
+        lambda *args: calls.append(args[-1] is not None) or original(*args),
+    )
     dk.kernels.tape._tapes.clear()
 
     def use(model, x):
-        model.requires_grad_(False).features.denseblock2.denselayer2.requires_grad_().conv2.requires_grad_(False)
+        model.requires_grad_(
+            False
+        ).features.denseblock2.denselayer2.requires_grad_().conv2.requires_grad_(False)
         return state_after_step(model, x)
 
     same_as_stock(use)
@@ -81,9 +91,15 @@ def test_detection_backbones_with_frozen_batch_norm(same_as_stock):
         for parent in list(model.modules()):
             for name, norm in parent.named_children():
                 if isinstance(norm, nn.BatchNorm2d):
-                    setattr(parent, name, torchvision.ops.FrozenBatchNorm2d(norm.num_features).to(x.dtype))
+                    setattr(
+                        parent,
+                        name,
+                        torchvision.ops.FrozenBatchNorm2d(norm.num_features).to(x.dtype),
+                    )
                     getattr(parent, name).load_state_dict(norm.state_dict())
-        body = torchvision.models._utils.IntermediateLayerGetter(model.features, {"denseblock1": "a", "denseblock2": "b"})
+        body = torchvision.models._utils.IntermediateLayerGetter(
+            model.features, {"denseblock1": "a", "denseblock2": "b"}
+        )
         found = body(x)
         sum(y.square().mean() for y in found.values()).backward()
         return dict(found), gradients(model)
@@ -115,7 +131,10 @@ def test_checkpointing(same_as_stock, run):
 
 def test_save_on_cpu(same_as_stock):
     def use(model, x):
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().mT.contiguous().mT if t.dim() == 2 else t.detach().clone(), lambda t: t):
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t: t.detach().mT.contiguous().mT if t.dim() == 2 else t.detach().clone(),
+            lambda t: t,
+        ):
             first = model(x).sum()
         with torch.autograd.graph.save_on_cpu():
             (first + model(x).square().sum()).backward()
@@ -139,7 +158,9 @@ def test_compile_with_fullgraph_and_dynamic_batches(kind):
         compiled(x).square().sum().backward()
         state_after_step(eager, x)
         counts.add(len(targets))
-    torch.testing.assert_close((gradients(model), model.state_dict()), (gradients(eager), eager.state_dict()))
+    torch.testing.assert_close(
+        (gradients(model), model.state_dict()), (gradients(eager), eager.state_dict())
+    )
     assert len(counts) == 1 and targets[0].count("dense_kernels.stage") == 3
 
 
@@ -151,14 +172,20 @@ def test_compile_with_inductor_and_autocast():
         with torch.autocast("cpu"):
             y = run(x)
         y.backward(torch.ones_like(y))
-    torch.testing.assert_close((gradients(model), model.state_dict()), (gradients(eager), eager.state_dict()))
+    torch.testing.assert_close(
+        (gradients(model), model.state_dict()), (gradients(eager), eager.state_dict())
+    )
 
 
 def test_opcheck_passes_on_both_operators(monkeypatch):
     calls = []
     for name in ("stage", "stage_backward"):
         operator = getattr(torch.ops.dense_kernels, name)
-        monkeypatch.setattr(torch.ops.dense_kernels, name, lambda *args, op=operator: calls.append((op.default, args)) or op(*args))
+        monkeypatch.setattr(
+            torch.ops.dense_kernels,
+            name,
+            lambda *args, op=operator: calls.append((op.default, args)) or op(*args),
+        )
     with monkeypatch.context() as patch:
         patch.setattr(torch.compiler, "is_compiling", lambda: True)
         twins(block_config=(1, 1), drop_rate=0.1)[0](images()).sum().backward()
@@ -166,23 +193,40 @@ def test_opcheck_passes_on_both_operators(monkeypatch):
     assert len(calls) == 6
     for operator, args in calls:
         differentiable = "backward" not in str(operator)
-        args = torch.utils._pytree.tree_map_only(torch.Tensor, lambda t, d=differentiable: t.detach().requires_grad_(d and t.requires_grad), args)
+        args = torch.utils._pytree.tree_map_only(
+            torch.Tensor,
+            lambda t, d=differentiable: t.detach().requires_grad_(d and t.requires_grad),
+            args,
+        )
         assert set(torch.library.opcheck(operator, args).values()) == {"SUCCESS"}
 
 
 def test_ddp_fsdp2_and_sync_batch_norm_with_uneven_batches():
-    done = python("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "tests.compatibility.two_processes", PYTHONPATH=str(ROOT))
+    done = python(
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+        "-m",
+        "tests.compatibility.two_processes",
+        PYTHONPATH=str(ROOT),
+    )
     assert done.stdout.count("agreed") == 2
 
 
-@pytest.mark.parametrize("target", ["features", "features.denseblock2", "features.transition1", "features.norm5"])
+@pytest.mark.parametrize(
+    "target", ["features", "features.denseblock2", "features.transition1", "features.norm5"]
+)
 def test_hooks_on_a_block_a_transition_norm5_or_features(same_as_stock, target):
     def use(model, x):
         seen = []
         module = model.get_submodule(target)
         module.register_forward_pre_hook(lambda _, args: (args[0] * 1.5,))
         module.register_forward_hook(lambda _, args, y: seen.append(y.clone()) or y + 0.1)
-        if "block" in target or "transition" in target:  # stock's in-place ReLU forbids it on the others
+        if (
+            "block" in target or "transition" in target
+        ):  # stock's in-place ReLU forbids it on the others
             module.register_full_backward_hook(lambda _, dx, dy: seen.append(dy[0]))
         result = state_after_step(model, x.requires_grad_())
         return result, list(seen)
@@ -220,7 +264,11 @@ def test_copies_pickles_and_averages(same_as_stock):
 def test_moving_between_dtypes_and_meta_construction(kind):
     trained, x = twins(kind)[0].eval(), images()
     with torch.device("meta"):
-        model = dk.DenseNet(**SMALL) if kind == "built" else dk.fuse(torchvision.models.DenseNet(**SMALL))
+        model = (
+            dk.DenseNet(**SMALL)
+            if kind == "built"
+            else dk.fuse(torchvision.models.DenseNet(**SMALL))
+        )
         assert model(images()).shape == (3, 5)
     model.to_empty(device="cpu").load_state_dict(trained.state_dict())
     expected = trained(x)
@@ -233,7 +281,9 @@ def test_calls_from_several_threads(kind):
     model, inputs = twins(kind)[0].eval(), [images(2 + n % 2) for n in range(40)]
 
     def run(x):
-        return torch.autograd.grad(model(x).square().sum(), model.features.denseblock1.denselayer1.conv1.weight)
+        return torch.autograd.grad(
+            model(x).square().sum(), model.features.denseblock1.denselayer1.conv1.weight
+        )
 
     with ThreadPoolExecutor(4) as pool:
         torch.testing.assert_close(list(pool.map(run, inputs)), list(map(run, inputs)))
@@ -261,7 +311,9 @@ def test_surgery_around_the_blocks(same_as_stock, surgery):
 
 def test_second_derivatives(same_as_stock):
     def use(model, x):
-        (slope,) = torch.autograd.grad(model(x.requires_grad_()).square().sum(), x, create_graph=True)
+        (slope,) = torch.autograd.grad(
+            model(x.requires_grad_()).square().sum(), x, create_graph=True
+        )
         slope.square().sum().backward()
         return x.grad, gradients(model), dict(model.named_buffers())
 
@@ -271,7 +323,13 @@ def test_second_derivatives(same_as_stock):
 def test_hessian_vector_products_and_batched_gradients(same_as_stock):
     def use(model, x):
         parameters, y = list(model.parameters()), model(x)
-        batched = torch.autograd.grad(y, parameters, torch.randn(2, *y.shape, dtype=y.dtype), retain_graph=True, is_grads_batched=True)
+        batched = torch.autograd.grad(
+            y,
+            parameters,
+            torch.randn(2, *y.shape, dtype=y.dtype),
+            retain_graph=True,
+            is_grads_batched=True,
+        )
         first = torch.autograd.grad(y.square().mean(), parameters, create_graph=True)
         return batched, torch.autograd.grad(sum(g.square().mean() for g in first), parameters)
 

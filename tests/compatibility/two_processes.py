@@ -24,7 +24,11 @@ def pairs():
     yield *twins("built"), nn.SyncBatchNorm.convert_sync_batchnorm
     yield *twins("converted"), nn.SyncBatchNorm.convert_sync_batchnorm
     stock = timm.models.DenseNet(8, (2, 2), num_classes=5)
-    yield dk.fuse(copy.deepcopy(stock), memory_efficient=True), stock, timm.layers.convert_sync_batchnorm
+    yield (
+        dk.fuse(copy.deepcopy(stock), memory_efficient=True),
+        stock,
+        timm.layers.convert_sync_batchnorm,
+    )
 
 
 def check_sync_batch_norm(ours, stock, convert, sizes, dtype):
@@ -40,17 +44,26 @@ def check_sync_batch_norm(ours, stock, convert, sizes, dtype):
     else:
         torch.testing.assert_close(found, expected, rtol=3e-4, atol=3e-4)
     # The stem, each block's input, and each convolution in a layer: every channel once.
-    assert sum(call.args[1].shape[1] for call in gather.call_args_list) == 16 + 16 + 16 + 4 * (32 + 8)
+    assert sum(call.args[1].shape[1] for call in gather.call_args_list) == 16 + 16 + 16 + 4 * (
+        32 + 8
+    )
 
 
 def check_wrapper(ours, stock, wrap):
-    x, model, stock = images(5).double().split([2, 3]), copy.deepcopy(ours).double(), copy.deepcopy(stock).double()
+    x, model, stock = (
+        images(5).double().split([2, 3]),
+        copy.deepcopy(ours).double(),
+        copy.deepcopy(stock).double(),
+    )
     wrapped = wrap(model)
     for _ in range(2):
         wrapped(x[rank]).square().sum().backward()
         for part in x:
             (stock(part).square().sum() / 2).backward()
-    found = [p.grad.full_tensor() if hasattr(p.grad, "full_tensor") else p.grad for p in model.parameters()]
+    found = [
+        p.grad.full_tensor() if hasattr(p.grad, "full_tensor") else p.grad
+        for p in model.parameters()
+    ]
     assert_same(found, [p.grad for p in stock.parameters()])
 
 

@@ -18,7 +18,18 @@ import dense_kernels as dk
 from dense_kernels.tools import accuracy
 from dense_kernels.tools.precision import FLOAT64
 from tests.convert import tutorials
-from tests.support import FP32, ROOT, SMALL, assert_accurate, assert_passes, assert_same, images, is_fused, state_after_step, twins
+from tests.support import (
+    FP32,
+    ROOT,
+    SMALL,
+    assert_accurate,
+    assert_passes,
+    assert_same,
+    images,
+    is_fused,
+    state_after_step,
+    twins,
+)
 
 
 def _monai(axes, **options):
@@ -35,9 +46,15 @@ def _flat():
 
 
 SMALL_SOURCES = {
-    "torchvision": (lambda: torchvision.models.DenseNet(**SMALL | {"num_classes": 20}), (3, 3, 20, 24)),
+    "torchvision": (
+        lambda: torchvision.models.DenseNet(**SMALL | {"num_classes": 20}),
+        (3, 3, 20, 24),
+    ),
     "timm": (_timm, (3, 3, 20, 24)),
-    "timm deep stem and blur": (lambda: _timm(stem_type="deep", aa_layer=timm.layers.BlurPool2d, aa_stem_only=False), (3, 3, 20, 24)),
+    "timm deep stem and blur": (
+        lambda: _timm(stem_type="deep", aa_layer=timm.layers.BlurPool2d, aa_stem_only=False),
+        (3, 3, 20, 24),
+    ),
     "monai 1d": (lambda: _monai(1), (3, 1, 60)),
     "monai 2d": (lambda: _monai(2), (3, 1, 20, 24)),
     "monai 3d": (lambda: _monai(3), (3, 1, 9, 12, 14)),
@@ -65,11 +82,27 @@ def test_each_source_is_fused_and_accurate(source, training):
 
 @pytest.mark.parametrize("device", ["triton"], indirect=True)
 def test_prepending_and_biases_on_triton(device):
-    assert_accurate(lambda: converted(lambda: tutorials.block(new_first=True, bias=True)), (2, 8, 4, 5), FP32, device, seeds=[0])
+    assert_accurate(
+        lambda: converted(lambda: tutorials.block(new_first=True, bias=True)),
+        (2, 8, 4, 5),
+        FP32,
+        device,
+        seeds=[0],
+    )
 
 
 FULL_SOURCES = {
-    **{name: lambda name=name: timm.create_model(name) for name in ("densenet121", "densenet161", "densenet169", "densenet201", "densenet264d", "densenetblur121d")},
+    **{
+        name: lambda name=name: timm.create_model(name)
+        for name in (
+            "densenet121",
+            "densenet161",
+            "densenet169",
+            "densenet201",
+            "densenet264d",
+            "densenetblur121d",
+        )
+    },
     "features_only": lambda: timm.create_model("densenet121", features_only=True),
     "smp": lambda: smp.Unet("densenet121", encoder_weights=None),
 }
@@ -87,9 +120,14 @@ def test_full_size_models_give_their_own_outputs_and_statistics(source):
         for training in (False, True):
             y = model.train(training)(x.to(dtype))
             found[f"output {training}"] = torch.cat([part.flatten() for part in y])
-        return accuracy.by_kind({name: value.double() for name, value in (found | dict(model.named_buffers())).items()})
+        return accuracy.by_kind(
+            {name: value.double() for name, value in (found | dict(model.named_buffers())).items()}
+        )
 
-    stocks = [seen(stock, torch.float32), seen(stock.to(memory_format=torch.channels_last), torch.float32)]
+    stocks = [
+        seen(stock, torch.float32),
+        seen(stock.to(memory_format=torch.channels_last), torch.float32),
+    ]
     assert_passes(accuracy.judge([(seen(stock, torch.float64), seen(ours, torch.float32), stocks)]))
 
 
@@ -97,7 +135,12 @@ def test_xray_inputs_of_a_thousand():
     ours, stock = (model.double() for model in converted(SMALL_SOURCES["torchxrayvision"][0]))
     x = torch.rand(3, 1, 20, 20).double() * 2048 - 1024
     found, expected = (functional.relu(model.features(x), inplace=True) for model in (ours, stock))
-    assert_same(*((y, torch.autograd.grad(y.sum(), list(m.features.parameters()))) for y, m in ((found, ours), (expected, stock))))
+    assert_same(
+        *(
+            (y, torch.autograd.grad(y.sum(), list(m.features.parameters())))
+            for y, m in ((found, ours), (expected, stock))
+        )
+    )
 
 
 @pytest.mark.parametrize("source", ["torchvision", "timm", "monai 2d"])
@@ -105,20 +148,36 @@ def test_a_converted_model_has_the_memory_of_our_own(source):
     make, shape = SMALL_SOURCES[source]
     x = torch.randn(8, shape[1], 64, 64)
     own = dk.DenseNet(**SMALL | {"num_classes": 20}, in_channels=shape[1])
-    assert dk.profile_memory(dk.fuse(make()), x).peak_bytes == pytest.approx(dk.profile_memory(own, x).peak_bytes, rel=0.01)
+    assert dk.profile_memory(dk.fuse(make()), x).peak_bytes == pytest.approx(
+        dk.profile_memory(own, x).peak_bytes, rel=0.01
+    )
 
 
 def test_blocks_called_one_by_one_take_half_the_memory():
-    ours, stock = (dk.profile_memory(model, torch.randn(8, 3, 160, 160)) for model in converted(FULL_SOURCES["features_only"]))
+    ours, stock = (
+        dk.profile_memory(model, torch.randn(8, 3, 160, 160))
+        for model in converted(FULL_SOURCES["features_only"])
+    )
     assert ours.peak_bytes <= stock.peak_bytes / 2
 
 
 def test_only_classes_change_and_unfuse_restores_them():
     model = twins(drop_rate=0.1)[1]
-    parameters, classes = list(model.parameters()), [(name, type(module)) for name, module in model.named_modules()]
-    state, random_state, text = copy.deepcopy(model.state_dict()), torch.get_rng_state(), repr(model)
+    parameters, classes = (
+        list(model.parameters()),
+        [(name, type(module)) for name, module in model.named_modules()],
+    )
+    state, random_state, text = (
+        copy.deepcopy(model.state_dict()),
+        torch.get_rng_state(),
+        repr(model),
+    )
     attributes = [set(vars(module)) for module in model.modules()]
-    assert dk.fuse(dk.fuse(model)) is model and isinstance(model, torchvision.models.DenseNet) and repr(model) == text
+    assert (
+        dk.fuse(dk.fuse(model)) is model
+        and isinstance(model, torchvision.models.DenseNet)
+        and repr(model) == text
+    )
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), random_state) and is_fused(model, images())
@@ -132,7 +191,9 @@ def test_a_metatensor_stays_one_on_the_fused_path():
     x = monai.data.MetaTensor(torch.randn(3, 1, 20, 24).double(), meta={"patient": 7})
     y = ours(x)
     assert type(y) is monai.data.MetaTensor and y.meta["patient"] == 7 and is_fused(ours, x)
-    gradients = [torch.autograd.grad(m(x).square().sum(), list(m.parameters())) for m in (ours, stock)]
+    gradients = [
+        torch.autograd.grad(m(x).square().sum(), list(m.parameters())) for m in (ours, stock)
+    ]
     assert_same(*gradients)
 
 
@@ -140,7 +201,11 @@ def test_monai_drops_whole_channels():
     block = dk.fuse(monai.networks.nets.densenet._DenseBlock(2, 1, 4, 2, 64, 0.5))
     x = torch.randn(8, 4, 5, 5)
     zeros = (block(x)[:, 4:] == 0).flatten(2)
-    assert is_fused(block, x) and torch.equal(zeros.all(2), zeros.any(2)) and 0.4 < zeros.float().mean() < 0.6
+    assert (
+        is_fused(block, x)
+        and torch.equal(zeros.all(2), zeros.any(2))
+        and 0.4 < zeros.float().mean() < 0.6
+    )
 
 
 def test_dropout_behind_an_if_follows_the_mode():
@@ -207,7 +272,9 @@ def test_an_attribute_edited_after_conversion_takes_effect():
     assert is_fused(dk.fuse(ours), x)
 
 
-@pytest.mark.parametrize("source", ["torchvision", "timm", "monai 2d", "torchxrayvision", "own, cat([new, x])"])
+@pytest.mark.parametrize(
+    "source", ["torchvision", "timm", "monai 2d", "torchxrayvision", "own, cat([new, x])"]
+)
 def test_a_converted_model_pickles_whole(source):
     make, shape = SMALL_SOURCES[source]
     model, x = dk.fuse(make()).eval(), torch.randn(shape)
@@ -218,7 +285,9 @@ def test_a_converted_model_pickles_whole(source):
 
 def test_whole_models_pickled_by_the_first_release_still_open():
     with warnings.catch_warnings(action="error"):
-        stored = torch.load(io.BytesIO((ROOT / "tests/stored/models-0.1.pt").read_bytes()), weights_only=False)
+        stored = torch.load(
+            io.BytesIO((ROOT / "tests/stored/models-0.1.pt").read_bytes()), weights_only=False
+        )
     for model in stored["models"]:
         assert is_fused(model, stored["x"])
         torch.testing.assert_close(model(stored["x"]), stored["y"])

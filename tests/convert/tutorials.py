@@ -9,7 +9,10 @@ class Layer(nn.Module):
     def __init__(self, inputs, growth, new_first=False, bias=False, drop_rate=0.0):
         super().__init__()
         self.bn1, self.conv1 = nn.BatchNorm2d(inputs), nn.Conv2d(inputs, 2 * growth, 1, bias=bias)
-        self.bn2, self.conv2 = nn.BatchNorm2d(2 * growth), nn.Conv2d(2 * growth, growth, 3, padding=1, bias=bias)
+        self.bn2, self.conv2 = (
+            nn.BatchNorm2d(2 * growth),
+            nn.Conv2d(2 * growth, growth, 3, padding=1, bias=bias),
+        )
         self.new_first, self.drop_rate = new_first, drop_rate
 
     def new(self, x):
@@ -37,7 +40,11 @@ class Net(nn.Module):
     def __init__(self, **options):
         super().__init__()
         self.stem = nn.Conv2d(3, 8, 3, padding=1, bias=False)
-        self.dense1, self.trans1, self.dense2 = block(8, **options), Transition(26, 13), block(13, **options)
+        self.dense1, self.trans1, self.dense2 = (
+            block(8, **options),
+            Transition(26, 13),
+            block(13, **options),
+        )
         self.bn, self.linear = nn.BatchNorm2d(31), nn.Linear(31, 20)
 
     def forward(self, x):

@@ -34,13 +34,34 @@ def trials(draw, most_inputs=200, most_outputs=70, longest=(150, 17, 7)):
         Window(False, sizes, sizes, (0,) * axes),
         Window(True, size, stride, tuple(k // 2 for k in size)),
     ]))  # fmt: skip
-    flags = {name: draw(st.booleans()) for name in ("norm", "accumulate", "corrected", "dweight", "channels_last", "float32_buffer")}
+    flags = {
+        name: draw(st.booleans())
+        for name in (
+            "norm",
+            "accumulate",
+            "corrected",
+            "dweight",
+            "channels_last",
+            "float32_buffer",
+        )
+    }
     grid, offset = Grid(draw(st.integers(1, 3)), sizes), draw(st.sampled_from([0, 0, 3, 8, 12]))
-    return Trial(grid, draw(st.integers(1, most_inputs)), draw(st.integers(1, most_outputs)), sides, window, offset=offset, **flags)
+    return Trial(
+        grid,
+        draw(st.integers(1, most_inputs)),
+        draw(st.integers(1, most_outputs)),
+        sides,
+        window,
+        offset=offset,
+        **flags,
+    )
 
 
 def cpu_disagreements(level, threads, dtype, trial):
-    with mock.patch.dict(os.environ, DENSE_KERNELS_CPU_LEVEL=level), mock.patch.object(torch, "get_num_threads", lambda: threads):
+    with (
+        mock.patch.dict(os.environ, DENSE_KERNELS_CPU_LEVEL=level),
+        mock.patch.object(torch, "get_num_threads", lambda: threads),
+    ):
         assert cpu.current_level() == level
         return disagreements(cpu.CpuKernels, CPU, dtype, trial)
 
@@ -54,9 +75,14 @@ def test_cpu_kernels_equal_the_reference(level, trial, dtype, threads):
 
 @pytest.mark.parametrize("level", cpu.supported_levels())
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("sizes", "side"), [((75, 90), 1), ((75, 90), 3), ((9, 21, 40), 3), ((3, 1500), 3), ((900, 2), 3)])
+@pytest.mark.parametrize(
+    ("sizes", "side"),
+    [((75, 90), 1), ((75, 90), 3), ((9, 21, 40), 3), ((3, 1500), 3), ((900, 2), 3)],
+)
 def test_cpu_kernels_over_many_chunks_and_tasks(level, dtype, sizes, side):
-    assert cpu_disagreements(level, 2, dtype, Trial(Grid(2, sizes), 20, 5, (side,) * len(sizes))) == []
+    assert (
+        cpu_disagreements(level, 2, dtype, Trial(Grid(2, sizes), 20, 5, (side,) * len(sizes))) == []
+    )
 
 
 @settings(max_examples=20)
@@ -66,7 +92,10 @@ def test_triton_kernels_equal_the_reference(trial, dtype):
 
 
 @pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize("trial", [*TRIALS, Trial(Grid(2, (5, 6)), 24, 192, (1, 1)), Trial(Grid(2, (5, 6)), 24, 48, (3, 3))])
+@pytest.mark.parametrize(
+    "trial",
+    [*TRIALS, Trial(Grid(2, (5, 6)), 24, 192, (1, 1)), Trial(Grid(2, (5, 6)), 24, 48, (3, 3))],
+)
 def test_triton_kernels_on_the_tiles_for_large_inputs(capability, trial, monkeypatch):
     monkeypatch.setattr(tiles, "card_of", lambda _: tiles.Card(capability, 1))
     monkeypatch.setattr("dense_kernels.kernels.gpu.launch._SETTLE_APART", 0)
@@ -76,9 +105,17 @@ def test_triton_kernels_on_the_tiles_for_large_inputs(capability, trial, monkeyp
 def test_tf32_operands_are_rounded_and_keep_nan(monkeypatch):
     monkeypatch.setattr("dense_kernels.kernels.gpu.launch.allows_tf32", lambda _: True)
     all_ones = torch.tensor(0x7FFFFFFF, dtype=torch.int32).view(torch.float32).item()
-    weight = torch.tensor([1 + 3 * 2**-12, 1 + 2**-12, all_ones], device=TRITON_DEVICE).view(1, 3, 1)
+    weight = torch.tensor([1 + 3 * 2**-12, 1 + 2**-12, all_ones], device=TRITON_DEVICE).view(
+        1, 3, 1
+    )
     (packed,) = TritonKernels(TRITON_DEVICE, torch.float32).prepare([weight])
-    torch.testing.assert_close(packed.flatten().cpu(), torch.tensor([1 + 2**-10, 1, math.nan]), rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(
+        packed.flatten().cpu(),
+        torch.tensor([1 + 2**-10, 1, math.nan]),
+        rtol=0,
+        atol=0,
+        equal_nan=True,
+    )
 
 
 @pytest.mark.parametrize("fault", ["wrong value", "stray write"])
@@ -86,7 +123,9 @@ def test_the_comparison_notices_a_fault(fault):
     class Faulty(cpu.CpuKernels):
         def settle(self, gradient, out):
             super().settle(gradient, out)
-            out.as_strided((1,), (1,), out.storage_offset() + (out.shape[1] if fault == "stray write" else 0)).fill_(99)
+            out.as_strided(
+                (1,), (1,), out.storage_offset() + (out.shape[1] if fault == "stray write" else 0)
+            ).fill_(99)
 
     assert disagreements(Faulty, CPU, torch.bfloat16, TRIALS[0]) == ["settle"]
 
@@ -107,7 +146,9 @@ def test_triton_offsets_pass_two_to_the_31():
 
     def results(matrix):
         torch.manual_seed(0)
-        x, y, partial, pooled = (matrix[:, at : at + 16].copy_(torch.randn(rows, 16)) for at in (0, 16, 32, 48))
+        x, y, partial, pooled = (
+            matrix[:, at : at + 16].copy_(torch.randn(rows, 16)) for at in (0, 16, 32, 48)
+        )
         vectors = torch.rand(8, 16, device=TRITON_DEVICE)
         norm, raw = Norm(*vectors[:4], 1e-5), torch.randn(16, 16, 3, 3, device=TRITON_DEVICE)
         (weight,), dweight = kernels.prepare([raw]), torch.empty_like(raw)
@@ -115,8 +156,12 @@ def test_triton_offsets_pass_two_to_the_31():
         kernels.conv(x, norm, weight, grid, y, None)
         kernels.moments(y, Moments(*vectors[4:6]))
         kernels.pool(y, norm, grid, window, pooled, None)
-        kernels.pool_backward(x, norm, grid, window, pooled, None, Sink(partial, False, *vectors[6:]))
-        kernels.conv_backward(x, norm, weight, grid, Gradient(y), Sink(partial, True, *vectors[6:]), dweight)
+        kernels.pool_backward(
+            x, norm, grid, window, pooled, None, Sink(partial, False, *vectors[6:])
+        )
+        kernels.conv_backward(
+            x, norm, weight, grid, Gradient(y), Sink(partial, True, *vectors[6:]), dweight
+        )
         kernels.settle(Gradient(partial), x)
         return matrix[:, :64].clone(), vectors, dweight
 

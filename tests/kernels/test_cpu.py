@@ -74,5 +74,12 @@ def test_other_python_threads_run_during_a_kernel():
 def test_a_forked_worker_can_run_a_model():
     model, x = twins()[0].eval().requires_grad_(False), images()
     expected = model(x)
-    loader = DataLoader([x], batch_size=None, num_workers=1, collate_fn=model, multiprocessing_context="fork", timeout=60)
+    loader = DataLoader(
+        [x],
+        batch_size=None,
+        num_workers=1,
+        collate_fn=model,
+        multiprocessing_context="fork",
+        timeout=60,
+    )
     torch.testing.assert_close(next(iter(loader)), expected)

@@ -23,11 +23,19 @@ def test_the_kernels_pass_their_vetting(dtype):
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_densenet121_is_accurate_on_the_tiles_that_training_uses(precision):
-    ours, stock, x = dk.densenet121(), torchvision.models.densenet121(), torch.randn(32, 3, 224, 224)
+    ours, stock, x = (
+        dk.densenet121(),
+        torchvision.models.densenet121(),
+        torch.randn(32, 3, 224, 224),
+    )
     ours.load_state_dict(stock.state_dict())
     found = [
         accuracy.by_kind(accuracy.observe(model, x, chosen, "cuda"))
-        for model, chosen in ((stock, FLOAT64), (ours, PRECISIONS[precision]), (stock, PRECISIONS[precision]))
+        for model, chosen in (
+            (stock, FLOAT64),
+            (ours, PRECISIONS[precision]),
+            (stock, PRECISIONS[precision]),
+        )
     ]
     assert_passes(accuracy.judge([(found[0], found[1], found[2:])]))
 

@@ -20,7 +20,10 @@ def test_import_needs_neither_triton_nor_plotting():
     assert python("-c", script).stdout.strip() == "[]"
 
 
-@pytest.mark.parametrize(("damage", "reason"), [("missing", "will not load"), ("garbage", "will not load"), ("stale", "other sources")])
+@pytest.mark.parametrize(
+    ("damage", "reason"),
+    [("missing", "will not load"), ("garbage", "will not load"), ("stale", "other sources")],
+)
 def test_an_unusable_library_leaves_a_working_package_that_says_why(damage, reason, tmp_path):
     import _dense_kernels_build as record
 
@@ -42,7 +45,9 @@ def test_an_unusable_library_leaves_a_working_package_that_says_why(damage, reas
 def test_vetting_passes_right_kernels_and_catches_wrong_ones(monkeypatch):
     monkeypatch.setattr(vetting, "TRIALS", [TRIALS[0]._replace(inputs=8, outputs=8)])
     assert vetting.trial_fault(DEVICE, torch.bfloat16) == ""
-    monkeypatch.setattr(launch.TritonKernels, "settle", lambda self, gradient, out: out.copy_(gradient.partial))
+    monkeypatch.setattr(
+        launch.TritonKernels, "settle", lambda self, gradient, out: out.copy_(gradient.partial)
+    )
     assert "disagrees with the reference in: settle" in vetting.trial_fault(DEVICE, torch.bfloat16)
     monkeypatch.setattr(launch, "compiled", lambda *_: 1 / 0)
     assert "failed: division by zero" in vetting.trial_fault(DEVICE, torch.bfloat16)

@@ -12,13 +12,22 @@ from dense_kernels.kernels.gpu.launch import TritonKernels
 from dense_kernels.kernels.protocol import Grid
 from dense_kernels.kernels.trial import Trial, disagreements
 
-pytestmark = pytest.mark.skipif(not shutil.which("nvcc") or torch.cuda.is_available(), reason="needs nvcc, and stands in for a card")
+pytestmark = pytest.mark.skipif(
+    not shutil.which("nvcc") or torch.cuda.is_available(),
+    reason="needs nvcc, and stands in for a card",
+)
 
 
 @pytest.fixture(scope="module")
 def emulator(tmp_path_factory):
-    library, source = tmp_path_factory.mktemp("cuda") / "emulator.so", Path(__file__).with_name("cuda_on_cpu.cpp")
-    subprocess.run(["nvcc", "-std=c++20", "-O1", "-shared", "-Xcompiler", "-fPIC", source, "-o", library], check=True)
+    library, source = (
+        tmp_path_factory.mktemp("cuda") / "emulator.so",
+        Path(__file__).with_name("cuda_on_cpu.cpp"),
+    )
+    subprocess.run(
+        ["nvcc", "-std=c++20", "-O1", "-shared", "-Xcompiler", "-fPIC", source, "-o", library],
+        check=True,
+    )
     return ctypes.CDLL(str(library)).emulate
 
 

@@ -16,12 +16,27 @@ for level in cpu.supported_levels():
     os.environ["DENSE_KERNELS_CPU_LEVEL"] = level
     for _ in range(30):
         torch.set_num_threads(draw.choice([1, 2, 3]))
-        axes, dtype = draw.randint(1, 3), draw.choice([torch.float32, torch.bfloat16, torch.float16])
-        channels, stem = draw.randint(1, 90), draw.choice([slice(1, None), slice(4, None), slice(4, 5)])
-        model = dk.DenseNet(
-            draw.randint(1, 37), (2, 1), channels, draw.randint(1, 4), memory_efficient=draw.random() < 0.3,
-            spatial_dims=axes, bottleneck=draw.random() < 0.7,
-        ).to(dtype).train(draw.random() < 0.8)
+        axes, dtype = (
+            draw.randint(1, 3),
+            draw.choice([torch.float32, torch.bfloat16, torch.float16]),
+        )
+        channels, stem = (
+            draw.randint(1, 90),
+            draw.choice([slice(1, None), slice(4, None), slice(4, 5)]),
+        )
+        model = (
+            dk.DenseNet(
+                draw.randint(1, 37),
+                (2, 1),
+                channels,
+                draw.randint(1, 4),
+                memory_efficient=draw.random() < 0.3,
+                spatial_dims=axes,
+                bottleneck=draw.random() < 0.7,
+            )
+            .to(dtype)
+            .train(draw.random() < 0.8)
+        )
         sizes = [draw.randint(3, (400, 30, 9)[axes - 1]) for _ in range(axes)]
         x = torch.randn(draw.randint(2, 3), *sizes, channels).to(dtype).movedim(-1, 1)
         x = (x if draw.random() < 0.5 else x.contiguous()).requires_grad_()

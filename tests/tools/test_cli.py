@@ -38,7 +38,10 @@ def write_fashion(folder, compress=gzip.compress, suffix=".gz"):
     for part, count in (("train", 130), ("t10k", 33)):
         labels = generator.integers(0, 3, count, np.uint8)
         images = generator.integers(0, 60, (count, 8, 8), np.uint8) + 80 * labels[:, None, None]
-        for name, array in ((f"{part}-images-idx3-ubyte", images), (f"{part}-labels-idx1-ubyte", labels)):
+        for name, array in (
+            (f"{part}-images-idx3-ubyte", images),
+            (f"{part}-labels-idx1-ubyte", labels),
+        ):
             header = struct.pack(f">{array.ndim + 1}I", 0x800 + array.ndim, *array.shape)
             (folder / f"{name}{suffix}").write_bytes(compress(header + array.tobytes()))
     return folder
@@ -49,9 +52,14 @@ def rows_of(folder):
 
 
 def test_bench_writes_results_that_can_be_compared(run, tmp_path):
-    table = run("bench", *TINY, "--mode", "inference", "--rounds", "2", "--device", "cpu", "--out", tmp_path)
+    table = run(
+        "bench", *TINY, "--mode", "inference", "--rounds", "2", "--device", "cpu", "--out", tmp_path
+    )
     rows = rows_of(tmp_path)
-    assert all(rows[name]["median_ms"] > 0 and name in table for name in ("dense-kernels", "eager", "onnxruntime", "openvino", "resnet50"))
+    assert all(
+        rows[name]["median_ms"] > 0 and name in table
+        for name in ("dense-kernels", "eager", "onnxruntime", "openvino", "resnet50")
+    )
     assert rows["timm"]["median_ms"] is None and "timm does not have this model" in table
     assert Image.open(tmp_path / "bench.png").width > 500
     assert "+0%" in run("bench", "--compare", tmp_path / "bench.json", tmp_path / "bench.json")
@@ -62,12 +70,17 @@ def test_bench_labels_peers_that_are_missing_too_large_or_wrong(run, tmp_path, m
         step = field.fused(False).step
         return contestants.Contestant(lambda: step() * 1.01)
 
-    monkeypatch.setitem(contestants.CONTESTANTS, "timm", lambda field: contestants.require("no_such_peer", "peers"))
+    monkeypatch.setitem(
+        contestants.CONTESTANTS, "timm", lambda field: contestants.require("no_such_peer", "peers")
+    )
     monkeypatch.setitem(contestants.CONTESTANTS, "resnet50", lambda field: torch.empty(1 << 46))
     monkeypatch.setitem(contestants.CONTESTANTS, "eager", another_function)
     run("bench", *TINY, "--batch", "128", "--rounds", "1", "--out", tmp_path)
     rows = rows_of(tmp_path)
-    assert [rows[name]["note"] for name in ("timm", "resnet50")] == ["not installed (no_such_peer)", "out of memory"]
+    assert [rows[name]["note"] for name in ("timm", "resnet50")] == [
+        "not installed (no_such_peer)",
+        "out of memory",
+    ]
     assert "differs" in rows["eager"]["note"] and rows["eager"]["median_ms"] is None
     assert rows["dense-kernels"]["peak_mb"] < rows["eager-last"]["peak_mb"]
 
@@ -81,20 +94,42 @@ def test_bench_takes_a_users_model_volumes_and_other_modes(run, tmp_path, option
     assert all(row["median_ms"] > 0 for row in rows_of(tmp_path).values())
 
 
-def test_memory_agrees_with_resident_memory_and_confirms_the_largest_batch(run, tmp_path, monkeypatch):
+def test_memory_agrees_with_resident_memory_and_confirms_the_largest_batch(
+    run, tmp_path, monkeypatch
+):
     monkeypatch.setattr(memory, "DEPTHS", (2, 4))
-    run("memory", "--model", "bc-40-12", "--batch", "32", "--budget", "40MB", "--device", "cpu", "--out", tmp_path)
+    run(
+        "memory",
+        "--model",
+        "bc-40-12",
+        "--batch",
+        "32",
+        "--budget",
+        "40MB",
+        "--device",
+        "cpu",
+        "--out",
+        tmp_path,
+    )
     result = results.load(tmp_path / "memory.json", "memory")
     added = result["peak_bytes"] - result["peak"]["parameters"] - result["peak"]["input"]
     assert result["independent_growth_bytes"] == pytest.approx(added, rel=0.1)
-    works = [Workload("bc-40-12", result["largest_batch"]["batch"] + more, (32, 32)) for more in (0, 1)]
-    assert [memory.profile(work, work.build()).peak_bytes <= 40e6 for work in works] == [True, False]
+    works = [
+        Workload("bc-40-12", result["largest_batch"]["batch"] + more, (32, 32)) for more in (0, 1)
+    ]
+    assert [memory.profile(work, work.build()).peak_bytes <= 40e6 for work in works] == [
+        True,
+        False,
+    ]
     assert Image.open(tmp_path / "memory.png").width > 500
 
 
 def test_check_passes_and_can_fail(run, monkeypatch):
     assert "checks passed" in run("check")
-    monkeypatch.setattr("dense_kernels.kernels.cpu._norm", lambda norm, real=cli.check.cpu._norm: real(norm and norm._replace(eps=norm.eps * 2)))
+    monkeypatch.setattr(
+        "dense_kernels.kernels.cpu._norm",
+        lambda norm, real=cli.check.cpu._norm: real(norm and norm._replace(eps=norm.eps * 2)),
+    )
     monkeypatch.setattr("dense_kernels.kernels.tape._tapes", type(cli.check.kernels.tape._tapes)())
     assert re.search(r"\d+ of \d+ checks failed", run("check", status=1))
 
@@ -136,13 +171,22 @@ class TestTrain:
     def test_the_loss_tracks_stock_modules(self, run, tmp_path):
         losses = []
         for name, flags in (("ours", []), ("stock", ["--stock"])):
-            run(*self.options(write_fashion(tmp_path)), "--epochs", "1", "--out", tmp_path / name, *flags)
+            run(
+                *self.options(write_fashion(tmp_path)),
+                "--epochs",
+                "1",
+                "--out",
+                tmp_path / name,
+                *flags,
+            )
             losses.append(results.load(tmp_path / name / "train.json", "train")["losses"][0])
         assert losses[0] == pytest.approx(losses[1], rel=1e-3) and losses[0][-1] < losses[0][0]
 
     def test_a_resumed_run_equals_the_uninterrupted_one(self, run, tmp_path, monkeypatch):
         options = self.options(write_fashion(tmp_path))
-        monkeypatch.setattr(data, "load", lambda *args, real=data.load: real(*args)._replace(augmented=True))
+        monkeypatch.setattr(
+            data, "load", lambda *args, real=data.load: real(*args)._replace(augmented=True)
+        )
         run(*options, "--out", tmp_path / "whole")
         with monkeypatch.context() as patch:
             saves = iter([torch.save, torch.save, lambda state, path: path.write_text("half") / 0])
@@ -151,17 +195,43 @@ class TestTrain:
                 run(*options, "--out", tmp_path / "cut")
         assert [path.name for path in (tmp_path / "cut").iterdir()] == ["checkpoint.pt"]
         assert "exists; pass --resume" in run(*options, "--out", tmp_path / "cut", status=1)
-        assert "with seed 0, and this one has 1" in run(*options, "--out", tmp_path / "cut", "--resume", "--seed", "1", status=1)
+        assert "with seed 0, and this one has 1" in run(
+            *options, "--out", tmp_path / "cut", "--resume", "--seed", "1", status=1
+        )
         assert "epoch 2/4: mean" not in run(*options, "--out", tmp_path / "cut", "--resume")
         whole, cut = (torch.load(tmp_path / name / "checkpoint.pt") for name in ("whole", "cut"))
-        torch.testing.assert_close((cut["model"], cut["losses"]), (whole["model"], whole["losses"]), rtol=0, atol=0)
+        torch.testing.assert_close(
+            (cut["model"], cut["losses"]), (whole["model"], whole["losses"]), rtol=0, atol=0
+        )
 
     def test_torchrun_equals_one_process(self, run, tmp_path):
-        options = [*self.options(write_fashion(tmp_path)), "--epochs", "1", "--batch", "15", "--device", "cpu", "--out"]
+        options = [
+            *self.options(write_fashion(tmp_path)),
+            "--epochs",
+            "1",
+            "--batch",
+            "15",
+            "--device",
+            "cpu",
+            "--out",
+        ]
         run(*options, tmp_path / "one")
-        done = python("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "dense_kernels", *options, tmp_path / "two")
+        done = python(
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--local-addr=127.0.0.1",
+            "--nproc-per-node=2",
+            "-m",
+            "dense_kernels",
+            *options,
+            tmp_path / "two",
+        )
         assert done.stdout.count("test accuracy") == 1
-        one, two = (results.load(tmp_path / name / "train.json", "train")["losses"][0] for name in ("one", "two"))
+        one, two = (
+            results.load(tmp_path / name / "train.json", "train")["losses"][0]
+            for name in ("one", "two")
+        )
         assert two == pytest.approx(one, rel=1e-3)
 
     def test_truncated_files_are_named(self, run, tmp_path):
@@ -174,7 +244,9 @@ class TestTrain:
     def test_fashion_mnist_as_torchvision_leaves_it(self, tmp_path):
         packed = data.load(write_fashion(tmp_path / "a"), ())
         write_fashion(tmp_path / "b/FashionMNIST/raw", bytes, "")
-        torch.testing.assert_close(data.load(tmp_path / "b", ()).train.tensors, packed.train.tensors)
+        torch.testing.assert_close(
+            data.load(tmp_path / "b", ()).train.tensors, packed.train.tensors
+        )
 
     @pytest.mark.parametrize(("classes", "key"), [(10, "labels"), (100, "fine_labels")])
     def test_cifar(self, run, tmp_path, monkeypatch, classes, key):
@@ -183,28 +255,41 @@ class TestTrain:
         pixels = np.random.default_rng(0).integers(0, 255, (4, 3072), np.uint8)
         for name, _ in reader.train_list + reader.test_list:
             (folder / name).write_bytes(pickle.dumps({"data": pixels, key: [0, 1, 2, 3]}))
-        (folder / reader.meta["filename"]).write_bytes(pickle.dumps({reader.meta["key"]: list(range(classes))}))
+        (folder / reader.meta["filename"]).write_bytes(
+            pickle.dumps({reader.meta["key"]: list(range(classes))})
+        )
         assert "missing, truncated or damaged" in run(*self.options(tmp_path), status=1)
         monkeypatch.setattr(torchvision.datasets.cifar, "check_integrity", lambda *_: True)
-        assert torch.equal(data.load(folder, ()).test[1][0], torch.tensor(pixels[1]).view(3, 32, 32))
+        assert torch.equal(
+            data.load(folder, ()).test[1][0], torch.tensor(pixels[1]).view(3, 32, 32)
+        )
         assert f"CIFAR-{classes}" in run(*self.options(tmp_path), "--epochs", "1")
 
     def test_image_folders_with_pictures_as_people_save_them(self, run, tmp_path):
-        pictures = {"a.PNG": Image.new("RGBA", (30, 20), (99, 99, 99, 255)), "b.bmp": Image.new("L", (9, 14), 99), "c.png": Image.new("I;16", (16, 16), 99 * 257)}
+        pictures = {
+            "a.PNG": Image.new("RGBA", (30, 20), (99, 99, 99, 255)),
+            "b.bmp": Image.new("L", (9, 14), 99),
+            "c.png": Image.new("I;16", (16, 16), 99 * 257),
+        }
         for folder in ("train/cat", "train/dog", "val/dog"):
             (tmp_path / folder).mkdir(parents=True)
             (tmp_path / folder / "._a.png").write_text("a Mac's leavings")
             for name, picture in pictures.items():
                 picture.save(tmp_path / folder / name)
         held_out = data.load(tmp_path, (8, 8)).test
-        assert [(image.unique().tolist(), label) for image, label in (held_out[n] for n in range(len(held_out)))] == [([99], 1)] * 3
+        assert [
+            (image.unique().tolist(), label)
+            for image, label in (held_out[n] for n in range(len(held_out)))
+        ] == [([99], 1)] * 3
         assert "test accuracy" in run(*self.options(tmp_path), "--size", "8", "--epochs", "1")
         (tmp_path / "train/cat/a.PNG").write_text("no picture")
         assert "a.PNG" in run(*self.options(tmp_path), status=1)
 
     def test_the_rate_falls_tenfold_at_a_half_and_three_quarters(self):
         recipe = train.Recipe("bc-10-4", 4, 64, 0.1, "fp32", 0, False)
-        assert [recipe.rate_at(at) for at in (0, 0.49, 0.5, 0.74, 0.75)] == pytest.approx([0.1, 0.1, 0.01, 0.01, 0.001])
+        assert [recipe.rate_at(at) for at in (0, 0.49, 0.5, 0.74, 0.75)] == pytest.approx(
+            [0.1, 0.1, 0.01, 0.01, 0.001]
+        )
 
 
 def test_committed_results_still_open(run):

@@ -10,13 +10,27 @@ import triton
 import triton.language as tl
 
 from .steps import (
-    Block, Loose, Pointer, coordinates, kernel, load_norm, load_vector, normalise, operand, relu,
-    row_starts, settled, sides, whole,
+    Block,
+    Loose,
+    Pointer,
+    coordinates,
+    kernel,
+    load_norm,
+    load_vector,
+    normalise,
+    operand,
+    relu,
+    row_starts,
+    settled,
+    sides,
+    whole,
 )
 
 
 @triton.jit
-def _load_weights(weight: Block, columns: Block, inputs: Block, terms: Block, count: Block) -> Block:
+def _load_weights(
+    weight: Block, columns: Block, inputs: Block, terms: Block, count: Block
+) -> Block:
     stride = whole(inputs, 8)
     mask = (columns < stride)[:, None] & (terms < count)[None, :]
     return tl.load(weight + terms[None, :] * stride + columns[:, None], mask, 0)
@@ -64,7 +78,9 @@ def _load_spread(
 
 
 @triton.jit
-def _store_weights(to: Block, dweight: Block, columns: Block, inputs: Block, terms: Block, count: Block) -> None:
+def _store_weights(
+    to: Block, dweight: Block, columns: Block, inputs: Block, terms: Block, count: Block
+) -> None:
     stride = whole(inputs, 8)
     mask = (columns < stride)[:, None] & (terms < count)[None, :]
     tl.store(to + terms[None, :] * stride + columns[:, None], dweight, mask)
@@ -143,19 +159,55 @@ def conv_backward(
 
         g = tl.zeros([COLUMNS, ROWS], tl.float32)
         if RESIDENT or partial is None:
-            d = _load_spread(gradient, shape, start, owned, edges, terms, dtype, DY_ALIGN, OUTPUTS_ALIGN, TAPS, PRECISION)
+            d = _load_spread(
+                gradient,
+                shape,
+                start,
+                owned,
+                edges,
+                terms,
+                dtype,
+                DY_ALIGN,
+                OUTPUTS_ALIGN,
+                TAPS,
+                PRECISION,
+            )
             if RESIDENT:
                 g = tl.dot(w, tl.trans(d), g, input_precision=PRECISION)
             if dweights is not None:
                 dweight = tl.dot(a, d, dweight, input_precision=PRECISION)
             if MORE_TERMS > 0:
-                more_d = _load_spread(gradient, shape, start, owned, edges, more_terms, dtype, DY_ALIGN, OUTPUTS_ALIGN, TAPS, PRECISION)
+                more_d = _load_spread(
+                    gradient,
+                    shape,
+                    start,
+                    owned,
+                    edges,
+                    more_terms,
+                    dtype,
+                    DY_ALIGN,
+                    OUTPUTS_ALIGN,
+                    TAPS,
+                    PRECISION,
+                )
                 g = tl.dot(more_w, tl.trans(more_d), g, input_precision=PRECISION)
                 if dweights is not None:
                     more_dweight = tl.dot(a, more_d, more_dweight, input_precision=PRECISION)
         else:
             for term in range(0, count, TERMS):
-                d = _load_spread(gradient, shape, start, owned, edges, term + terms, dtype, DY_ALIGN, OUTPUTS_ALIGN, TAPS, PRECISION)
+                d = _load_spread(
+                    gradient,
+                    shape,
+                    start,
+                    owned,
+                    edges,
+                    term + terms,
+                    dtype,
+                    DY_ALIGN,
+                    OUTPUTS_ALIGN,
+                    TAPS,
+                    PRECISION,
+                )
                 w = _load_weights(weight, columns, inputs, term + terms, count)
                 g = tl.dot(w, tl.trans(d), g, input_precision=PRECISION)
 
@@ -182,7 +234,12 @@ def conv_backward(
 
 @triton.jit
 def _total(
-    first: Block, stride: Block, count: Block, mask: Block, GROUPS: tl.constexpr, COLUMNS: tl.constexpr
+    first: Block,
+    stride: Block,
+    count: Block,
+    mask: Block,
+    GROUPS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> Block:
     total = tl.zeros([GROUPS, COLUMNS], tl.float32)
     for start in range(0, count, GROUPS):
@@ -213,18 +270,28 @@ def finish_backward(
             tap, output = term // outputs, term % outputs
             stride, padded = whole(inputs, 8), whole(outputs, 8)
             first = dweights + (tap * padded + output) * stride + columns
-            total = _total(first, taps * padded * stride, weight_groups, columns < stride, GROUPS, COLUMNS)
+            total = _total(
+                first, taps * padded * stride, weight_groups, columns < stride, GROUPS, COLUMNS
+            )
             to = dweight + output * inputs * taps + tap * tap_stride + columns * input_stride
             tl.store(to, total, has_column)
     if sums is not None:  # noqa: SIM102
         if term == taps * outputs:
             rstd = tl.rsqrt(load_vector(var, columns, has_column) + eps)
             beta_sum = _total(sums + columns, 2 * inputs, sum_groups, has_column, GROUPS, COLUMNS)
-            moment = _total(sums + inputs + columns, 2 * inputs, sum_groups, has_column, GROUPS, COLUMNS)
+            moment = _total(
+                sums + inputs + columns, 2 * inputs, sum_groups, has_column, GROUPS, COLUMNS
+            )
             tl.store(dbeta + columns, beta_sum, has_column)
             tl.store(dgamma + columns, moment * rstd, has_column)
             if offset is not None:
                 share = load_vector(gamma, columns, has_column) * rstd * per_pixel
-                tl.store(offset + columns, load_vector(offset, columns, has_column) + share * beta_sum, has_column)
+                tl.store(
+                    offset + columns,
+                    load_vector(offset, columns, has_column) + share * beta_sum,
+                    has_column,
+                )
                 owed = share * rstd * (moment * rstd)
-                tl.store(slope + columns, load_vector(slope, columns, has_column) + owed, has_column)
+                tl.store(
+                    slope + columns, load_vector(slope, columns, has_column) + owed, has_column
+                )

@@ -4,16 +4,32 @@ import triton
 import triton.language as tl
 
 from .steps import (
-    Block, Loose, Pointer, coordinates, kernel, load_norm, normalise, operand, relu, row_starts, sides, store_moments, whole,
+    Block,
+    Loose,
+    Pointer,
+    coordinates,
+    kernel,
+    load_norm,
+    normalise,
+    operand,
+    relu,
+    row_starts,
+    sides,
+    store_moments,
+    whole,
 )
 
 
 @triton.jit
-def _product(a: Block, b: Block, sums: Block, TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr) -> Block:
+def _product(
+    a: Block, b: Block, sums: Block, TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr
+) -> Block:
     if TRANSPOSED:
         a, b = tl.trans(b), tl.trans(a)
     if a.dtype == tl.float32 and PRECISION == "ieee":  # short sums round less than one long one
-        return tl.fma(tl.dot(a, b, input_precision=PRECISION), tl.full(sums.shape, 1, tl.float32), sums)
+        return tl.fma(
+            tl.dot(a, b, input_precision=PRECISION), tl.full(sums.shape, 1, tl.float32), sums
+        )
     return tl.dot(a, b, sums, input_precision=PRECISION)
 
 
@@ -97,7 +113,9 @@ def conv_forward(
             b = tl.load(tap + SHIFT * tap_stride + weight_offsets, has_weight, 0)
             sums = _product(a, b, sums, TRANSPOSED, PRECISION)
             if SHIFT:
-                left = _product(a, tl.load(tap + weight_offsets, has_weight, 0), left, TRANSPOSED, PRECISION)
+                left = _product(
+                    a, tl.load(tap + weight_offsets, has_weight, 0), left, TRANSPOSED, PRECISION
+                )
                 b = tl.load(tap + 2 * tap_stride + weight_offsets, has_weight, 0)
                 right = _product(a, b, right, TRANSPOSED, PRECISION)
         if TRANSPOSED:
@@ -114,7 +132,9 @@ def conv_forward(
             then_shift, then_scale, then_bias = load_norm(
                 then_mean, then_var, then_gamma, then_beta, then_eps, columns, has_column
             )
-            sums = relu(normalise(sums, then_shift[None, :], then_scale[None, :], then_bias[None, :]))
+            sums = relu(
+                normalise(sums, then_shift[None, :], then_scale[None, :], then_bias[None, :])
+            )
         stored = sums.to(out.dtype.element_ty)
         to = out + row_starts(rows, out_stride, OUT_ALIGN)[:, None] + columns[None, :]
         if OUT_ALIGN > 1:
@@ -125,9 +145,13 @@ def conv_forward(
             # Deviations from a rough mean: plain squares would drown a small spread in a large mean.
             values = stored.to(tl.float32)
             if start == first:
-                pivot = tl.sum(tl.where(owned[:, None], values, 0), 0) / tl.minimum(ROWS - 2 * SHIFT, last - first)
+                pivot = tl.sum(tl.where(owned[:, None], values, 0), 0) / tl.minimum(
+                    ROWS - 2 * SHIFT, last - first
+                )
             deviations = tl.where(owned[:, None], values - pivot[None, :], 0)
             total += tl.sum(deviations, 0)
             squares += tl.sum(deviations * deviations, 0)
     if partials is not None:
-        store_moments(partials, group, outputs, columns, has_column, last - first, pivot, total, squares)
+        store_moments(
+            partials, group, outputs, columns, has_column, last - first, pivot, total, squares
+        )

@@ -33,7 +33,9 @@ def _stream() -> Any:
     return driver.get_current_stream(driver.get_current_device())
 
 
-def compiled(kernel: Any, programs: tuple[int, ...], args: Sequence[object], constants: dict[str, object]) -> Any:
+def compiled(
+    kernel: Any, programs: tuple[int, ...], args: Sequence[object], constants: dict[str, object]
+) -> Any:
     """A function that launches `kernel` as it would be for `args`, given their addresses and values."""
     try:
         binary = kernel.warmup(*args, grid=programs, **constants)
@@ -41,7 +43,14 @@ def compiled(kernel: Any, programs: tuple[int, ...], args: Sequence[object], con
     except Exception as error:  # compilers and drivers fail in many types
         raise LaunchError(f"{kernel.__name__}: {str(error).strip()[-300:]}") from error
     # No launch metadata or hooks, as in PyTorch's own compiled code.
-    leading = (*programs, 1, 1)[:3] + (_stream(), binary.function, binary.packed_metadata, None, None, None)
+    leading = (*programs, 1, 1)[:3] + (
+        _stream(),
+        binary.function,
+        binary.packed_metadata,
+        None,
+        None,
+        None,
+    )
     trailing = [constants[name] for name in kernel.arg_names[len(args) :]]
     return lambda *values: run(*leading, *values, *trailing)
 
@@ -51,7 +60,9 @@ def launch(kernel: Any, programs: tuple[int, ...], *args: object, **constants: o
 
 
 def _slots(values: Sequence[int]) -> tuple[int, ...]:
-    return tuple(map(passes.pack_field, values)) + (passes.pack_field(0),) * (_PACK_SLOTS - len(values))
+    return tuple(map(passes.pack_field, values)) + (passes.pack_field(0),) * (
+        _PACK_SLOTS - len(values)
+    )
 
 
 def _wide(*matrices: Tensor) -> int:
@@ -97,7 +108,9 @@ class TritonKernels(ReferenceKernels):
     def _scratch(self, purpose: str, size: int, dtype: torch.dtype) -> Tensor:
         """Memory that the next launch reads before any other writes it again."""
         if purpose not in self._scratches or len(self._scratches[purpose]) < size:
-            self._scratches[purpose] = torch.empty(size + size // 4, dtype=dtype, device=self.device)
+            self._scratches[purpose] = torch.empty(
+                size + size // 4, dtype=dtype, device=self.device
+            )
         return self._scratches[purpose][:size]
 
     def _partials(self, groups: int, channels: int) -> Tensor:
@@ -112,7 +125,9 @@ class TritonKernels(ReferenceKernels):
             alike = [index for index, weight in enumerate(weights) if weight.dtype == dtype]
             for start in range(0, len(alike), _PACK_SLOTS):
                 some = alike[start : start + _PACK_SLOTS]
-                forms = [passes.pack_shape(*shapes[i], not weights[i].is_contiguous()) for i in some]
+                forms = [
+                    passes.pack_shape(*shapes[i], not weights[i].is_contiguous()) for i in some
+                ]
                 self._pack([weights[i] for i in some], forms, [offsets[i] for i in some], packed)
         views = []
         for weight, (outputs, inputs, _), offset in zip(weights, shapes, offsets, strict=False):
@@ -123,14 +138,24 @@ class TritonKernels(ReferenceKernels):
             views.append(packed.as_strided(weight.shape, (stride, 1, *taps), offset))
         return views
 
-    def _pack(self, weights: list[Tensor], shapes: list[int], offsets: list[int], packed: Tensor) -> None:
-        programs = min(ceil_div(max(map(Tensor.numel, weights)), 4096), ceil_div(self.card.processors, 4))
+    def _pack(
+        self, weights: list[Tensor], shapes: list[int], offsets: list[int], packed: Tensor
+    ) -> None:
+        programs = min(
+            ceil_div(max(map(Tensor.numel, weights)), 4096), ceil_div(self.card.processors, 4)
+        )
         fields = _slots(shapes), _slots(offsets)
         start = compiled(
-            passes.pack_weights, (programs, len(weights)), (weights[0], _slots([]), *fields, packed),
+            passes.pack_weights,
+            (programs, len(weights)),
+            (weights[0], _slots([]), *fields, packed),
             {"PRECISION": self.precision, "SLOTS": _PACK_SLOTS, "BLOCK": 1024},
         )
-        tape.call(lambda to, *addresses: start(addresses[0], _slots(addresses), *fields, to), packed, *weights)
+        tape.call(
+            lambda to, *addresses: start(addresses[0], _slots(addresses), *fields, to),
+            packed,
+            *weights,
+        )
 
     def append(self, features: Tensor, out: Tensor, moments: Moments | None) -> None:
         if not copies.available(self.device):
@@ -163,11 +188,27 @@ class TritonKernels(ReferenceKernels):
 
     def _merge(self, partials: Tensor, pixels: int, run: int, out: Moments) -> None:
         channels = out.mean.shape[0]
-        launch(passes.merge_moments, (ceil_div(channels, 8),), partials, channels, pixels, run, *out, GROUPS=256, COLUMNS=8)
+        launch(
+            passes.merge_moments,
+            (ceil_div(channels, 8),),
+            partials,
+            channels,
+            pixels,
+            run,
+            *out,
+            GROUPS=256,
+            COLUMNS=8,
+        )
 
     def conv(
-        self, x: Tensor, norm: Norm | None, weight: Tensor, grid: Grid, out: Tensor,
-        moments: Moments | None, then: Norm | None = None,
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        weight: Tensor,
+        grid: Grid,
+        out: Tensor,
+        moments: Moments | None,
+        then: Norm | None = None,
     ) -> None:
         pixels, inputs = x.shape
         outputs = out.shape[1]
@@ -195,7 +236,13 @@ class TritonKernels(ReferenceKernels):
             self._merge(partials, pixels, run, moments)
 
     def conv_backward(
-        self, x: Tensor, norm: Norm | None, weight: Tensor, grid: Grid, dy: Gradient, sink: Sink,
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        weight: Tensor,
+        grid: Grid,
+        dy: Gradient,
+        sink: Sink,
         dweight: Tensor | None,
     ) -> None:
         pixels, inputs = x.shape
@@ -206,7 +253,9 @@ class TritonKernels(ReferenceKernels):
         fused = spatial if taps > 1 else table.fused_pointwise
         resident = tiles.resident_terms(taps * padded, fused.terms)
         if dy.correction is not None and (not resident or (taps > 1 and pixels > _SETTLE_APART)):
-            settled = self._scratch("dy", pixels * padded, self.dtype).view(pixels, padded)[:, :outputs]
+            settled = self._scratch("dy", pixels * padded, self.dtype).view(pixels, padded)[
+                :, :outputs
+            ]
             self.settle(dy, settled)
             dy = Gradient(settled)
         if taps > 1 and dy.partial.stride(0) * (2 * math.prod(grid.sizes[1:]) + 256) >= 2**31:
@@ -219,7 +268,9 @@ class TritonKernels(ReferenceKernels):
         dy_align = _wide(dy.partial) if dy.values is None else _wide(dy.partial, dy.values)
 
         def pass_over_x(partial: Tensor | None, wants_dweight: bool) -> tuple[Any, Any, int]:
-            across = ceil_div(inputs, columns) * (ceil_div(taps * padded, terms) if partial is None else 1)
+            across = ceil_div(inputs, columns) * (
+                ceil_div(taps * padded, terms) if partial is None else 1
+            )
             # Each group's share of dweight is written and read again, so there is one wave of them.
             wave = self.card.processors * 8 // tile.warps
             most = max(wave // across, 1) if wants_dweight else ceil_div(4 * wave, across)
@@ -228,7 +279,11 @@ class TritonKernels(ReferenceKernels):
             sums = self._partials(groups, inputs) if norm and partial is not None else None
             # Stock rounds the whole gradient to bfloat16; rounding its parts is no worse.
             dtype = torch.bfloat16 if self.dtype == torch.bfloat16 else torch.float32
-            dweights = self._scratch("dweights", groups * taps * padded * ceil_div(inputs, 8) * 8, dtype) if wants_dweight else None
+            dweights = (
+                self._scratch("dweights", groups * taps * padded * ceil_div(inputs, 8) * 8, dtype)
+                if wants_dweight
+                else None
+            )
             launch(
                 conv_backward, (groups * across,), x, x.stride(0), inputs, *(norm or _NO_NORM),
                 weight, *sides, *_geometry(grid),
@@ -251,13 +306,22 @@ class TritonKernels(ReferenceKernels):
         self._finish(x, norm, sink, sums, sum_groups, dweight, dweights, weight_groups)
 
     def _finish(
-        self, x: Tensor, norm: Norm | None, sink: Sink, sums: Tensor | None, sum_groups: int,
-        dweight: Tensor | None = None, dweights: Tensor | None = None, weight_groups: int = 0,
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        sink: Sink,
+        sums: Tensor | None,
+        sum_groups: int,
+        dweight: Tensor | None = None,
+        dweights: Tensor | None = None,
+        weight_groups: int = 0,
     ) -> None:
         if sums is None and dweight is None:
             return
         pixels, inputs = x.shape
-        outputs, taps = (0, 0) if dweight is None else (dweight.shape[0], math.prod(dweight.shape[2:]))
+        outputs, taps = (
+            (0, 0) if dweight is None else (dweight.shape[0], math.prod(dweight.shape[2:]))
+        )
         strides = (taps, 1) if dweight is None or dweight.is_contiguous() else (1, inputs)
         _, var, gamma, _, eps = norm or _NO_NORM
         offset, slope, _ = sink.correction or (None, None, None)
@@ -280,7 +344,13 @@ class TritonKernels(ReferenceKernels):
         )  # fmt: skip
 
     def pool_backward(
-        self, x: Tensor, norm: Norm, grid: Grid, window: Window, dy: Tensor, argmax: Tensor | None,
+        self,
+        x: Tensor,
+        norm: Norm,
+        grid: Grid,
+        window: Window,
+        dy: Tensor,
+        argmax: Tensor | None,
         sink: Sink,
     ) -> None:
         pixels, channels = x.shape

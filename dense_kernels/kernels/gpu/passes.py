@@ -2,7 +2,17 @@
 
 import triton.language as tl
 
-from .steps import Loose, Pointer, kernel, load_vector, operand, row_starts, settled, store_moments, whole
+from .steps import (
+    Loose,
+    Pointer,
+    kernel,
+    load_vector,
+    operand,
+    row_starts,
+    settled,
+    store_moments,
+    whole,
+)
 
 
 @kernel
@@ -25,13 +35,25 @@ def partial_moments(
     for start in range(first, last, ROWS):
         rows = start + tl.arange(0, ROWS)
         owned = (rows < last)[:, None]
-        values = tl.load(x + row_starts(rows, x_stride, X_ALIGN)[:, None] + columns[None, :], owned & in_row, 0)
+        values = tl.load(
+            x + row_starts(rows, x_stride, X_ALIGN)[:, None] + columns[None, :], owned & in_row, 0
+        )
         if start == first:
             pivot = tl.sum(values.to(tl.float32), 0) / tl.minimum(ROWS, last - first)
         deviations = tl.where(owned, values.to(tl.float32) - pivot[None, :], 0)
         total += deviations
         squares += deviations * deviations
-    store_moments(partials, group, channels, columns, has_column, last - first, pivot, tl.sum(total, 0), tl.sum(squares, 0))
+    store_moments(
+        partials,
+        group,
+        channels,
+        columns,
+        has_column,
+        last - first,
+        pivot,
+        tl.sum(total, 0),
+        tl.sum(squares, 0),
+    )
 
 
 @kernel
@@ -49,7 +71,9 @@ def merge_moments(
     for start in range(0, count, GROUPS):
         groups = start + tl.arange(0, GROUPS)
         mask = (groups < count)[:, None] & has_column[None, :]
-        rows = tl.where(groups < count, tl.minimum(run, pixels - groups * run), 0).to(tl.float32)[:, None]
+        rows = tl.where(groups < count, tl.minimum(run, pixels - groups * run), 0).to(tl.float32)[
+            :, None
+        ]
         own = partials + 2 * groups[:, None] * channels + columns[None, :]
         delta = tl.load(own, mask, 0) - pivot[None, :]
         total += rows * delta
@@ -122,4 +146,6 @@ def pack_weights(
         within = tl.where(channels_last, tap * inputs + column, column * taps + tap)
         mask = (at < size) & (column < inputs) & (output < outputs)
         values = tl.load(weight + output * inputs * taps + within, mask, 0).to(tl.float32)
-        tl.store(packed + offset + at, operand(values, packed.dtype.element_ty, PRECISION), at < size)
+        tl.store(
+            packed + offset + at, operand(values, packed.dtype.element_ty, PRECISION), at < size
+        )

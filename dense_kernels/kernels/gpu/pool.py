@@ -3,7 +3,16 @@
 import triton.language as tl
 
 from .steps import (
-    Loose, Pointer, coordinates, divide, kernel, load_norm, normalise, relu, row_starts, whole,
+    Loose,
+    Pointer,
+    coordinates,
+    divide,
+    kernel,
+    load_norm,
+    normalise,
+    relu,
+    row_starts,
+    whole,
 )
 
 
@@ -28,7 +37,9 @@ def pool_forward(
     owned = rows < out_pixels
     in_row = (columns < whole(channels, X_ALIGN))[None, :]
     shift, scale, bias = load_norm(mean, var, gamma, beta, eps, columns, columns < channels)
-    image, z, y, at = coordinates(rows, out_depth, out_height, out_width, by_depth, by_height, by_width)
+    image, z, y, at = coordinates(
+        rows, out_depth, out_height, out_width, by_depth, by_height, by_width
+    )
     z, y, at = z * step_z - pad_z, y * step_y - pad_y, at * step_x - pad_x
     corner = ((image * depth + z) * height + y) * width + at
 
@@ -51,9 +62,13 @@ def pool_forward(
     if not MAXIMUM:
         result = tl.div_rn(result, size_z * size_y * size_x * 1.0)
     mask = owned[:, None] & (columns < whole(channels, OUT_ALIGN))[None, :]
-    tl.store(out + row_starts(rows, out_stride, OUT_ALIGN)[:, None] + columns[None, :], result, mask)
+    tl.store(
+        out + row_starts(rows, out_stride, OUT_ALIGN)[:, None] + columns[None, :], result, mask
+    )
     if argmax is not None:
-        tl.store(argmax + row_starts(rows, channels, OUT_ALIGN)[:, None] + columns[None, :], best, mask)
+        tl.store(
+            argmax + row_starts(rows, channels, OUT_ALIGN)[:, None] + columns[None, :], best, mask
+        )
 
 
 @kernel
@@ -93,7 +108,9 @@ def pool_backward(
         rows = start + tl.arange(0, ROWS)
         owned = rows < last
         mask = owned[:, None] & in_row
-        values = tl.load(x + row_starts(rows, x_stride, X_ALIGN)[:, None] + columns[None, :], mask, 0)
+        values = tl.load(
+            x + row_starts(rows, x_stride, X_ALIGN)[:, None] + columns[None, :], mask, 0
+        )
         image, z, y, at = coordinates(rows, depth, height, width, by_depth, by_height, by_width)
         z, y, at = z + pad_z, y + pad_y, at + pad_x
         last_z, last_y, last_x = divide(z, by_step_z), divide(y, by_step_y), divide(at, by_step_x)
@@ -102,7 +119,11 @@ def pool_backward(
             window_z = last_z - back // (REACH_Y * REACH_X)
             window_y = last_y - back // REACH_X % REACH_Y
             window_x = last_x - back % REACH_X
-            place_z, place_y, place_x = z - window_z * step_z, y - window_y * step_y, at - window_x * step_x
+            place_z, place_y, place_x = (
+                z - window_z * step_z,
+                y - window_y * step_y,
+                at - window_x * step_x,
+            )
             holds = owned & (window_z >= 0) & (window_z < out_depth) & (place_z < size_z)
             holds &= (window_y >= 0) & (window_y < out_height) & (place_y < size_y)
             holds &= (window_x >= 0) & (window_x < out_width) & (place_x < size_x)

@@ -41,7 +41,12 @@ def divide(n: Block, by: Block) -> Block:
 
 @triton.jit
 def coordinates(
-    rows: Block, depth: Block, height: Block, width: Block, by_depth: Block, by_height: Block,
+    rows: Block,
+    depth: Block,
+    height: Block,
+    width: Block,
+    by_depth: Block,
+    by_height: Block,
     by_width: Block,
 ) -> Block:
     """Each row's image, z, y and x."""
@@ -112,8 +117,15 @@ def sides(low: Block, high: Block) -> Block:
 
 @triton.jit
 def store_moments(
-    partials: Block, group: Block, channels: Block, columns: Block, mask: Block, count: Block,
-    pivot: Block, total: Block, squares: Block,
+    partials: Block,
+    group: Block,
+    channels: Block,
+    columns: Block,
+    mask: Block,
+    count: Block,
+    pivot: Block,
+    total: Block,
+    squares: Block,
 ) -> None:
     """Writes a group's mean and squared deviations, from its sums of deviations from `pivot`."""
     shift = total / count

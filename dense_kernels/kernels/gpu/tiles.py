@@ -87,7 +87,9 @@ def power_of_two(n: int) -> int:
 
 
 @functools.lru_cache(4096)
-def forward_tile(choices: tuple[Tile, ...], processors: int, pixels: int, outputs: int, halo: int) -> Tile:
+def forward_tile(
+    choices: tuple[Tile, ...], processors: int, pixels: int, outputs: int, halo: int
+) -> Tile:
     """The largest tile that still gives every processor a program."""
     for choice in choices:
         tile = choice._replace(columns=min(choice.columns, power_of_two(outputs)))
