@@ -132,7 +132,8 @@ class NinjaBuild(build_ext):
 
 if __name__ == "__main__":
     setup(
-        ext_modules=[Extension("_dense_kernels_cpu", [])],  # makes the wheel a platform wheel
+        # This makes the wheel a platform wheel, and tells an editable install about the record.
+        ext_modules=[Extension(Path(RECORD).stem, [])],
         cmdclass={"build_ext": NinjaBuild},
         options={"bdist_wheel": {"py_limited_api": "cp311"}},
     )

@@ -188,7 +188,8 @@ def family(_: list[str]) -> list[dict[str, Any]]:
         with FlopCounterMode(display=False) as counter, torch.no_grad():
             model(work.input()[:1])
         rows.append({
-            "model": name, "parameters": sum(p.numel() for p in model.parameters()), "forward_flops": counter.get_total_flops(),
+            "model": name, "parameters": sum(p.numel() for p in model.parameters()),
+            "forward_flops": counter.get_total_flops(),
             "step_ms": times[name], "peak_bytes": dk.profile_memory(model, work.input(True)).peak_bytes,
         })  # fmt: skip
         print(rows[-1], flush=True)

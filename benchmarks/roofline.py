@@ -50,7 +50,8 @@ def measure(
     dtype, rows = PRECISIONS[precision].compute, []
     limits, limit_flops, limit_bytes = _limits(device, dtype)
     print(
-        "| kernel | image | ms | GFLOP/s | peak GFLOP/s | share of peak | share of roofline |\n|---|--:|--:|--:|--:|--:|--:|"
+        "| kernel | image | ms | GFLOP/s | peak GFLOP/s | share of peak | share of roofline |\n"
+        "|---|--:|--:|--:|--:|--:|--:|"
     )
     for block in blocks:
         cases = list(layers(device, dtype, batch, block))

@@ -74,7 +74,8 @@ def sweep(
         kernel, choices = FIELDS[field]
         times = {best: time_of(best, kernel)}
         for tile in itertools.islice(itertools.starmap(Tile, itertools.product(*choices)), most):
-            times[table] = time_of(table := _with(best, field, tile), kernel)
+            table = _with(best, field, tile)
+            times[table] = time_of(table, kernel)
             print(
                 f"{field} {tuple(tile)}: {times[table] * 1e3:.3f} ms, against {times[best] * 1e3:.3f}",
                 flush=True,

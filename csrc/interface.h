@@ -143,6 +143,15 @@ struct SpinCall {
   Index bfloat16_operands;
 };
 
-enum Operation : Index { kAppend, kExport, kConv, kConvBackward, kPool, kPoolBackward, kSettle, kSpin };
+enum Operation : Index {
+  kAppend,
+  kExport,
+  kConv,
+  kConvBackward,
+  kPool,
+  kPoolBackward,
+  kSettle,
+  kSpin
+};
 
 }  // namespace dk

@@ -24,8 +24,8 @@ def run_stage(stage: Stage, x: Tensor, buffers: Sequence[Running | None]) -> Ten
         return y
     tensors = stage.tensors()
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *tensors)):
-        anchor = _Anchor.apply(x) if x.requires_grad else None  # type: ignore[no-untyped-call]
-        return _StageFunction.apply(stage, buffers, anchor, x, *tensors)  # type: ignore[no-untyped-call,no-any-return]
+        anchor = _Anchor.apply(x) if x.requires_grad else None
+        return _StageFunction.apply(stage, buffers, anchor, x, *tensors)
     return _forward(stage, x, tensors, buffers, save=False)[0]
 
 
@@ -130,7 +130,7 @@ def _replayed_gradients(
         values = as_features(span.of(buffer.detach()), ctx.signature.grid)
         # Aliases stop the search for gradients here, even if a parameter is also used upstream.
         aliases = [t if t is None else t.view_as(t) for t in tensors]
-        inputs = [_Graft.apply(values, ctx.anchor), *aliases]  # type: ignore[no-untyped-call]
+        inputs: list[Any] = [_Graft.apply(values, ctx.anchor), *aliases]
         y = replay(ctx.outline.filled(aliases), inputs[0])
         wanted = [t for t, flag in zip(inputs, needed, strict=True) if flag]
         found = iter(torch.autograd.grad(y, wanted, dy, create_graph=create_graph))

@@ -33,7 +33,7 @@ class ConcatBuffer:
             grid = Grid(first.shape[0], first.shape[2:])
             with torch.inference_mode(False):  # or a later step could not save its views
                 self._matrix = first.new_empty(grid.pixels, capacity)
-            self._view = _Append.apply(self._matrix, None, first)  # type: ignore[no-untyped-call]
+            self._view = _Append.apply(self._matrix, None, first)
 
     @property
     def capacity(self) -> int:
@@ -53,7 +53,7 @@ class ConcatBuffer:
         if isinstance(features, Tensor):
             self._check(features)
         if self._matrix is not None and _is_eager(features):
-            self._view = _Append.apply(self._matrix, self._view, features)  # type: ignore[no-untyped-call]
+            self._view = _Append.apply(self._matrix, self._view, features)
         else:
             self._matrix, self._view = None, torch.cat([self._view, features], 1)
 

@@ -69,7 +69,7 @@ def tensor_obstacle(x: object) -> Obstacle | None:
 def _function_mode_is_active() -> bool:
     return torch._C._len_torch_function_stack() > 0 and any(
         type(mode).__name__ != "DeviceContext"  # torch.set_default_device
-        for mode in torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+        for mode in torch.overrides._get_current_function_mode_stack()
     )
 
 
@@ -99,7 +99,7 @@ def inline(steps: Sequence[Step]) -> list[Step]:
     for step in steps:
         inner: Sequence[Step] | None = None
         if type(step) in (nn.Sequential, nn.Identity) and not is_observed(step):
-            inner = list(step._modules.values())  # type: ignore[arg-type]
+            inner = list(step._modules.values())  # type: ignore[arg-type,union-attr]
         elif isinstance(step, Composite) and keeps_its_forward(step) and not is_observed(step):
             try:
                 inner = step._steps()

@@ -44,7 +44,7 @@ def _state(
     block: nn.Module, following: Sequence[Step], reading: Any
 ) -> tuple[list[object], list[object]]:
     """What must stay the same object, and what must stay equal."""
-    stores = itertools.chain.from_iterable(map(dict.values, reading.stores))  # type: ignore[arg-type]
+    stores = itertools.chain.from_iterable(map(dict.values, reading.stores))
     own = [value for name, value in block.__dict__.items() if name != ATTRIBUTE]
     objects = [type(block), *own, *following, *map(type, reading.modules), *stores]
     tensors = reading.tensors
@@ -67,7 +67,7 @@ def remembered(
             and all(map(operator.is_, objects, last.objects))
             and forms == last.forms
         ):
-            return last.result  # type: ignore[no-any-return]
+            return last.result
     block.__dict__.pop(ATTRIBUTE, None)
     result = read()
 

@@ -62,11 +62,11 @@ class FusedSequential(Composite, nn.Sequential, describes_forward=True):
     """An `nn.Sequential` that fuses the dense blocks, BNs, ReLUs, convolutions and pools in it."""
 
     def _steps(self) -> list[Step]:
-        return list(self._modules.values())  # type: ignore[arg-type]
+        return list(self._modules.values())
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):  # subclasses have constructors of their own
-            return FusedSequential(OrderedDict(list(self._modules.items())[index]))  # type: ignore[arg-type]
+            return FusedSequential(OrderedDict(list(self._modules.items())[index]))
         return super().__getitem__(index)
 
     def forward(self, input: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """A stage's two passes as functions of flat lists of tensors, on the stage's backend."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -35,7 +36,8 @@ def backward(
     backend: str | None = None,
 ) -> Tensors:
     """The gradients of the input and of each of `tensors`, where `needed` asks for them."""
-    saved = [tensor if tensor is None else tensor.contiguous() for tensor in saved]
+    kept: list[Any] = [tensor if tensor is None else tensor.contiguous() for tensor in saved]
+    moments, buffer, argmax, *inner = kept
 
     def work(chosen: Kernels) -> Tensors:
         slots = [slot for slot in range(len(tensors)) if slot % UNIT_TENSORS < UNIT_PARAMETERS]
@@ -43,15 +45,15 @@ def backward(
             outline.filled(tensors),
             signature,
             chosen,
-            Saved(*saved[:3], saved[3:]),
-            dy,  # type: ignore[arg-type,call-arg]
+            Saved(moments, buffer, argmax, inner),
+            dy,
             needed[0],
             [needed[1 + slot] for slot in slots],
         )
         gradients = dict(zip(slots, found, strict=True))
         return [dx, *map(gradients.get, range(len(tensors)))]
 
-    return _run(outline, backend, (signature, bytes(needed)), [dy, *tensors, *saved], work)
+    return _run(outline, backend, (signature, bytes(needed)), [dy, *tensors, *kept], work)
 
 
 def _run(

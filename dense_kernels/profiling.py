@@ -73,7 +73,8 @@ def _allocations(step: Callable[[], object], device: torch.device) -> list[_Even
     """What `step` allocates on `device`, and which of that it releases, in order."""
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profiler:
         step()
-    events, live = [], set()
+    events = []
+    live: set[int] = set()
     for event in sorted(
         _walk(profiler.kineto_results.experimental_event_tree()), key=lambda e: e.start_time_ns
     ):

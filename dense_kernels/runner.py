@@ -131,7 +131,7 @@ def _to_channels_last(x: Tensor) -> Tensor:
         return x
     converted = x.to(validation.compute_dtype(x), memory_format=_CHANNELS_LAST[x.dim()])
     if converted.requires_grad and converted is not x and not torch.compiler.is_compiling():
-        converted.register_hook(_contiguous)  # type: ignore[no-untyped-call]
+        converted.register_hook(_contiguous)
     return converted
 
 

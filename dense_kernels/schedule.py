@@ -96,12 +96,13 @@ class _Pass:
     def features(self, grid: Grid, channels: int, dtype: torch.dtype, last: bool) -> Tensor:
         """New `[N, C, ...]` features. They are no view, so their owner may write into them."""
         axes = range(2, 2 + len(grid.sizes))
-        return torch.empty_permuted(
+        features = torch.empty_permuted(
             (grid.batch, channels, *grid.sizes),
             (0, *axes, 1) if last else (0, 1, *axes),
             dtype=dtype,
             device=self.buffer.device,
         )
+        return self.kernels.will_fill(features)
 
     def moments_of(self, span: Span) -> Moments:
         return Moments(*span.of(self.moments).unbind())

@@ -49,9 +49,11 @@ def test_same_results_in_less_memory(unit):
 
 @pytest.mark.parametrize("device", ["reference", "cpu"], indirect=True)
 @given(
-    widths=st.lists(st.integers(0, 40), min_size=1, max_size=4), sizes=st.lists(st.integers(1, 6), min_size=1, max_size=3),
-    dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float16]), last=st.booleans(),
-)  # fmt: skip
+    widths=st.lists(st.integers(0, 40), min_size=1, max_size=4),
+    sizes=st.lists(st.integers(1, 6), min_size=1, max_size=3),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
+    last=st.booleans(),
+)
 def test_a_view_is_the_concatenation(device, widths, sizes, dtype, last):
     parts = [torch.randn(2, width, *sizes).to(dtype) for width in widths]
     buffer = dk.ConcatBuffer(parts[0], sum(widths) + 3)
@@ -92,10 +94,15 @@ def test_a_write_into_a_view_raises():
         dk.ConcatBuffer(torch.randn(2, 2, 3, requires_grad=True), 4).view().relu_()
 
 
-@pytest.mark.parametrize(("features", "message"), [
-    (torch.ones(2, 3, 3), "at most 4 channels in all, got 5"), (torch.ones(2, 1, 4), r"shape \(2, channels, 3\)"),
-    (torch.ones(2, 1, 3).double(), "got torch.float64"), (torch.ones(2, 1, 3, device="meta"), "on cpu, got features on meta"),
-])  # fmt: skip
+@pytest.mark.parametrize(
+    ("features", "message"),
+    [
+        (torch.ones(2, 3, 3), "at most 4 channels in all, got 5"),
+        (torch.ones(2, 1, 4), r"shape \(2, channels, 3\)"),
+        (torch.ones(2, 1, 3).double(), "got torch.float64"),
+        (torch.ones(2, 1, 3, device="meta"), "on cpu, got features on meta"),
+    ],
+)
 def test_bad_features_are_refused_and_change_nothing(features, message):
     buffer = dk.ConcatBuffer(torch.zeros(2, 2, 3), 4)
     with pytest.raises(dk.InputError, match=message):

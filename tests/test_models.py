@@ -11,11 +11,22 @@ from dense_kernels.tools.precision import FLOAT64, channels_last
 from tests.support import BF16, FP32, assert_accurate, assert_passes, is_fused, twins
 
 
-@pytest.mark.parametrize(("name", "count"), {
-    "basic-40-12": 1_019_722, "basic-100-12": 6_979_642, "basic-100-24": 27_249_082, "bc-100-12": 769_162,
-    "bc-250-24": 15_324_406, "bc-190-40": 25_624_430, "densenet121": 7_978_856, "densenet169": 14_149_480,
-    "densenet201": 20_013_928, "densenet264": 33_337_704, "densenet161": 28_681_000,
-}.items())  # fmt: skip
+@pytest.mark.parametrize(
+    ("name", "count"),
+    {
+        "basic-40-12": 1_019_722,
+        "basic-100-12": 6_979_642,
+        "basic-100-24": 27_249_082,
+        "bc-100-12": 769_162,
+        "bc-250-24": 15_324_406,
+        "bc-190-40": 25_624_430,
+        "densenet121": 7_978_856,
+        "densenet169": 14_149_480,
+        "densenet201": 20_013_928,
+        "densenet264": 33_337_704,
+        "densenet161": 28_681_000,
+    }.items(),
+)
 def test_parameter_counts(name, count):
     with torch.device("meta"):
         assert sum(parameter.numel() for parameter in catalog.build(name).parameters()) == count
@@ -123,15 +134,21 @@ def test_runs_repeat_bit_for_bit():
 
 class TestBadInput:
     @pytest.mark.parametrize("kind", ["built", "converted"])
-    @pytest.mark.parametrize(("x", "message"), [
-        (torch.randn(2, 1, 32, 32), r"expected 3 input channels, got 1 \(input shape \(2, 1, 32, 32\)\)"),
-        (torch.randn(3, 32, 32), "expected 4D input"),
-        (torch.randn(2, 3, 32, 32, 32), "expected 4D input"),
-        (torch.randn(2, 3, 32, 32).double(), "dtype, torch.float32, got torch.float64"),
-        (torch.ones(2, 3, 32, 32, dtype=torch.uint8), "got torch.uint8"),
-        (torch.randn(2, 3, 64, 28), "width of at least 29, got 28"),
-        (torch.randn(1, 3, 32, 32), "more than 1 value per channel"),
-    ])  # fmt: skip
+    @pytest.mark.parametrize(
+        ("x", "message"),
+        [
+            (
+                torch.randn(2, 1, 32, 32),
+                r"expected 3 input channels, got 1 \(input shape \(2, 1, 32, 32\)\)",
+            ),
+            (torch.randn(3, 32, 32), "expected 4D input"),
+            (torch.randn(2, 3, 32, 32, 32), "expected 4D input"),
+            (torch.randn(2, 3, 32, 32).double(), "dtype, torch.float32, got torch.float64"),
+            (torch.ones(2, 3, 32, 32, dtype=torch.uint8), "got torch.uint8"),
+            (torch.randn(2, 3, 64, 28), "width of at least 29, got 28"),
+            (torch.randn(1, 3, 32, 32), "more than 1 value per channel"),
+        ],
+    )
     def test_a_model_names_the_cause_and_changes_nothing(self, kind, x, message):
         model = twins(kind, block_config=(1, 1, 1, 1))[0]
         before = copy.deepcopy(model.state_dict())
@@ -139,18 +156,27 @@ class TestBadInput:
             model(x)
         torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
-    @pytest.mark.parametrize("make", [
-        lambda: dk.DenseBlock(2, 8, 2, 4), lambda: dk.Transition(8, 4), lambda: dk.BNReLUConv(8, 4), lambda: dk.DenseLayer(8, 4, 2),
-    ])  # fmt: skip
-    @pytest.mark.parametrize(("x", "where", "message"), [
-        (torch.randn(2, 3, 4, 4), "cpu", "expected 8 input channels, got 3"),
-        (torch.randn(2, 8, 4), "cpu", "expected 4D input"),
-        (torch.randn(8), "cpu", "expected 4D input"),
-        (torch.randn(2, 8, 4, 4).bfloat16(), "cpu", "got torch.bfloat16"),
-        (torch.ones(2, 8, 4, 4).long(), "cpu", "got torch.int64"),
-        (torch.randn(2, 8, 4, 4), "meta", "device, meta, got input on cpu"),
-        (torch.randn(1, 8, 1, 1), "cpu", "more than 1 value per channel|too small"),
-    ])  # fmt: skip
+    @pytest.mark.parametrize(
+        "make",
+        [
+            lambda: dk.DenseBlock(2, 8, 2, 4),
+            lambda: dk.Transition(8, 4),
+            lambda: dk.BNReLUConv(8, 4),
+            lambda: dk.DenseLayer(8, 4, 2),
+        ],
+    )
+    @pytest.mark.parametrize(
+        ("x", "where", "message"),
+        [
+            (torch.randn(2, 3, 4, 4), "cpu", "expected 8 input channels, got 3"),
+            (torch.randn(2, 8, 4), "cpu", "expected 4D input"),
+            (torch.randn(8), "cpu", "expected 4D input"),
+            (torch.randn(2, 8, 4, 4).bfloat16(), "cpu", "got torch.bfloat16"),
+            (torch.ones(2, 8, 4, 4).long(), "cpu", "got torch.int64"),
+            (torch.randn(2, 8, 4, 4), "meta", "device, meta, got input on cpu"),
+            (torch.randn(1, 8, 1, 1), "cpu", "more than 1 value per channel|too small"),
+        ],
+    )
     def test_a_module_names_the_cause(self, make, x, where, message):
         module = make().to(where)
         with pytest.raises(dk.InputError, match=message):
@@ -182,16 +208,19 @@ class TestBadInput:
         with pytest.raises(RuntimeError, match="no memory behind it"):
             layer(torch.randn(2, 8, 4, 4))
 
-    @pytest.mark.parametrize(("make", "message"), [
-        (lambda: dk.densenet_cifar(41, 12), "6n \\+ 4, such as 40 or 46"),
-        (lambda: dk.DenseNet(0), "growth_rate to be a positive integer"),
-        (lambda: dk.DenseNet(compression=1.5), "compression"),
-        (lambda: dk.DenseNet(drop_rate=2), "drop_rate"),
-        (lambda: dk.DenseNet(spatial_dims=4), "spatial_dims"),
-        (lambda: dk.DenseNet(stem="deep"), "stem"),
-        (lambda: dk.DenseBlock(3, 8, 4, [1, 2]), "one value or 3 values"),
-        (lambda: dk.BNReLUConv(4, 4, 2), "odd kernel_size"),
-    ])  # fmt: skip
+    @pytest.mark.parametrize(
+        ("make", "message"),
+        [
+            (lambda: dk.densenet_cifar(41, 12), "6n \\+ 4, such as 40 or 46"),
+            (lambda: dk.DenseNet(0), "growth_rate to be a positive integer"),
+            (lambda: dk.DenseNet(compression=1.5), "compression"),
+            (lambda: dk.DenseNet(drop_rate=2), "drop_rate"),
+            (lambda: dk.DenseNet(spatial_dims=4), "spatial_dims"),
+            (lambda: dk.DenseNet(stem="deep"), "stem"),
+            (lambda: dk.DenseBlock(3, 8, 4, [1, 2]), "one value or 3 values"),
+            (lambda: dk.BNReLUConv(4, 4, 2), "odd kernel_size"),
+        ],
+    )
     def test_a_bad_argument_is_named(self, make, message):
         with pytest.raises(ValueError, match=message):
             make()

@@ -44,16 +44,20 @@ def test_a_block_is_accurate_in_every_precision(device, precision):
 
 
 @pytest.mark.parametrize("precision", [FP32, BF16], ids=lambda p: p.name)
-@pytest.mark.parametrize(("make", "shape"), [
-    (lambda: blocks(memory_efficient=True), (2, 20, 4, 5)),
-    (lambda: tuple(block.eval() for block in blocks()), (2, 20, 4, 5)),
-    (lambda: (dk.Transition(40, 20), densenet._Transition(40, 20)), (2, 40, 5, 7)),
-    (lambda: (dk.DenseLayer(20, 12, 2), densenet._DenseLayer(20, 12, 2, 0)), (2, 20, 4, 5)),
-    (lambda: dk.BNReLUConv(20, 24, 3, bias=True), (2, 20, 4, 5)),
-    (lambda: dk.DenseBlock(2, 20, [1, 2.5], [7, 10]), (2, 20, 4, 5)),
-    (lambda: dk.DenseBlock(2, 20, 4, 12, bottleneck=False, spatial_dims=1), (2, 20, 19)),
-    (lambda: dk.DenseBlock(1, 20, 2, 8, spatial_dims=3), (2, 20, 3, 2, 4)),
-], ids=["efficient", "eval", "transition", "layer", "biased", "pruned", "basic 1d", "3d"])  # fmt: skip
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: blocks(memory_efficient=True), (2, 20, 4, 5)),
+        (lambda: tuple(block.eval() for block in blocks()), (2, 20, 4, 5)),
+        (lambda: (dk.Transition(40, 20), densenet._Transition(40, 20)), (2, 40, 5, 7)),
+        (lambda: (dk.DenseLayer(20, 12, 2), densenet._DenseLayer(20, 12, 2, 0)), (2, 20, 4, 5)),
+        (lambda: dk.BNReLUConv(20, 24, 3, bias=True), (2, 20, 4, 5)),
+        (lambda: dk.DenseBlock(2, 20, [1, 2.5], [7, 10]), (2, 20, 4, 5)),
+        (lambda: dk.DenseBlock(2, 20, 4, 12, bottleneck=False, spatial_dims=1), (2, 20, 19)),
+        (lambda: dk.DenseBlock(1, 20, 2, 8, spatial_dims=3), (2, 20, 3, 2, 4)),
+    ],
+    ids=["efficient", "eval", "transition", "layer", "biased", "pruned", "basic 1d", "3d"],
+)
 def test_each_module_is_accurate(device, precision, make, shape):
     assert_accurate(
         make,
@@ -206,10 +210,18 @@ def test_nan_and_infinity_reach_the_same_outputs(device, value, training):
     assert torch.equal(found, expected) and not expected.all()
 
 
-@pytest.mark.parametrize("view", [
-    lambda x: x[:, :, ::2, 1::3], lambda x: x[:1].expand(3, -1, -1, -1), lambda x: x.transpose(2, 3),
-    lambda x: channels_last(torch.cat([x, x], 1))[:, 3:23], lambda x: x[1:], lambda x: x[:, :1].expand(-1, 20, -1, -1),
-], ids=["strided", "expanded", "transposed", "offset channels", "offset", "expanded channels"])  # fmt: skip
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x[:, :, ::2, 1::3],
+        lambda x: x[:1].expand(3, -1, -1, -1),
+        lambda x: x.transpose(2, 3),
+        lambda x: channels_last(torch.cat([x, x], 1))[:, 3:23],
+        lambda x: x[1:],
+        lambda x: x[:, :1].expand(-1, 20, -1, -1),
+    ],
+    ids=["strided", "expanded", "transposed", "offset channels", "offset", "expanded channels"],
+)
 @pytest.mark.parametrize(
     "make",
     [lambda: dk.DenseBlock(1, 20, 1, 4), lambda: dk.BNReLUConv(20, 4, 3)],

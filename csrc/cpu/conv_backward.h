@@ -17,7 +17,8 @@ class ConvBackward {
   using Element = typename Operands::Element;
   using Packed = typename Format<Element>::Packed;
   static constexpr bool kDirect = Scheme::kPositions == 1;
-  static constexpr Index kPositions = Scheme::kPositions, kChunk = Scheme::kChunk, kPack = Operands::kPack;
+  static constexpr Index kPositions = Scheme::kPositions, kChunk = Scheme::kChunk,
+                         kPack = Operands::kPack;
   static constexpr Index kPitch = kChunk * kPanel + 16;
 
   struct Scratch {
@@ -49,15 +50,22 @@ class ConvBackward {
 
  private:
   ConvBackward(Arena& arena, const ConvBackwardCall& call)
-      : call_(call), scheme_(call.grid, call.weight), inputs_(call.x.columns),
-        outputs_(call.dy.partial.columns), terms_(scheme_.segments * outputs_), words_(ceil_div(terms_, kPack)),
+      : call_(call),
+        scheme_(call.grid, call.weight),
+        inputs_(call.x.columns),
+        outputs_(call.dy.partial.columns),
+        terms_(scheme_.segments * outputs_),
+        words_(ceil_div(terms_, kPack)),
         // A segment's last vector may spill into the next, or into this padding.
-        term_stride_(scratch_stride(ceil_div(terms_ - outputs_ + round_up(outputs_, kLanes), kPack))),
+        term_stride_(
+            scratch_stride(ceil_div(terms_ - outputs_ + round_up(outputs_, kLanes), kPack))),
         item_stride_(kPack == 1 ? term_stride_ : scratch_stride(terms_)),
-        split_(Split(call.host.threads, scheme_.items, ceil_div(inputs_, kPanel), 0.15, 48).balanced(scheme_.worth_a_task(16))),
+        split_(Split(call.host.threads, scheme_.items, ceil_div(inputs_, kPanel), 0.15, 48)
+                   .balanced(scheme_.worth_a_task(16))),
         activation_(arena, call.norm, inputs_),
         packed_(arena.take<float>(kPositions * words_ * round_up(inputs_, kLanes))),
-        task_floats_(call.dweight ? ceil_div(split_.panels, split_.panel_groups) * panel_floats() : 0),
+        task_floats_(call.dweight ? ceil_div(split_.panels, split_.panel_groups) * panel_floats()
+                                  : 0),
         dweights_(arena.take<float>(split_.tasks() * task_floats_)),
         drains_(arena.take_each<Drain>(split_.tasks(), inputs_)),
         scratch_(arena.take_each<Scratch>(split_.workers, *this)) {}
@@ -71,15 +79,20 @@ class ConvBackward {
   // Where the weight is for an output, an input, and a tap as dy's neighbours are numbered.
   Index weight_index(Index o, Index c, Index tap) const {
     const Index taps = scheme_.taps, mirrored = taps - 1 - tap;
-    return o * inputs_ * taps + (call_.weight.channels_last ? mirrored * inputs_ + c : c * taps + mirrored);
+    return o * inputs_ * taps +
+           (call_.weight.channels_last ? mirrored * inputs_ + c : c * taps + mirrored);
   }
   Index input_step() const { return call_.weight.channels_last ? 1 : scheme_.taps; }
 
   void compute() {
     activation_.prepare();
     const bool shared = split_.row_groups > 1;
-    const auto part = [&](Index task, Index count) { return share(count, split_.row_group(task), split_.row_groups); };
-    if (shared) parallel(split_.tasks(), [&](Index task) { pack(split_.panels_of(task), part(task, words_)); });
+    const auto part = [&](Index task, Index count) {
+      return share(count, split_.row_group(task), split_.row_groups);
+    };
+    if (shared)
+      parallel(split_.tasks(),
+               [&](Index task) { pack(split_.panels_of(task), part(task, words_)); });
     parallel(split_.tasks(), split_.workers, [&](Index task, Index worker) {
       if (!shared) pack(split_.panels_of(task), {0, words_});
       convolve(task, scratch_[worker]);
@@ -92,7 +105,8 @@ class ConvBackward {
     typed(call_.weight.data, call_.weight.dtype, [&](auto* weight) {
       for (Index word = words.first; word < words.last; ++word) {
         Index segment[kPack], o[kPack];
-        for (Index i = 0; i < kPack; ++i) segment[i] = (word * kPack + i) / outputs_, o[i] = (word * kPack + i) % outputs_;
+        for (Index i = 0; i < kPack; ++i)
+          segment[i] = (word * kPack + i) / outputs_, o[i] = (word * kPack + i) % outputs_;
         for (Index index = panels.first; index < panels.last; ++index) {
           const Panel panel(index, inputs_);
           for_vectors(panel.first, panel.last, [&](Index c, int n) DK_LAMBDA {
@@ -100,12 +114,15 @@ class ConvBackward {
             for (Index t = 0; t < Scheme::kSegmentTaps; ++t) {
               Vec terms[kPack] = {};
               for (Index i = 0; i < kPack && segment[i] < scheme_.segments; ++i) {
-                terms[i] = gather(weight + weight_index(o[i], c, segment[i] * Scheme::kSegmentTaps + t), input_step(), n);
+                terms[i] =
+                    gather(weight + weight_index(o[i], c, segment[i] * Scheme::kSegmentTaps + t),
+                           input_step(), n);
               }
               g[t] = Operands::word(terms);
             }
             Scheme::transform_weight(g, u);
-            for (Index p = 0; p < kPositions; ++p) store(packed(panel) + (p * words_ + word) * panel.width + (c - panel.first), u[p]);
+            for (Index p = 0; p < kPositions; ++p)
+              store(packed(panel) + (p * words_ + word) * panel.width + (c - panel.first), u[p]);
           });
         }
       }
@@ -118,7 +135,8 @@ class ConvBackward {
     const Range panels = split_.panels_of(task);
     if (task == group) {
       const Range columns{panels.first * kPanel, lesser(panels.last * kPanel, inputs_)};
-      Drain::finish(drains_ + group, split_.row_groups, split_.panel_groups, columns, scheme_.pixels, activation_, call_.sink);
+      Drain::finish(drains_ + group, split_.row_groups, split_.panel_groups, columns,
+                    scheme_.pixels, activation_, call_.sink);
     }
     if (!call_.dweight) return;
     typed(call_.dweight, call_.weight.dtype, [&](auto* dweight) {
@@ -127,14 +145,17 @@ class ConvBackward {
         for (Index index = panels.first; index < panels.last; ++index) {
           const Panel panel(index, inputs_);
           for_vectors(panel.first, panel.last, [&](Index c, int n) DK_LAMBDA {
-            const Index at = (index - panels.first) * panel_floats() + term * panel.width + (c - panel.first);
+            const Index at =
+                (index - panels.first) * panel_floats() + term * panel.width + (c - panel.first);
             Vec u[kPositions] = {}, g[Scheme::kSegmentTaps];
             for (Index other = group; other < split_.tasks(); other += split_.panel_groups) {
-              for (Index p = 0; p < kPositions; ++p) u[p] += load(dweights_ + other * task_floats_ + at + p * terms_ * panel.width);
+              for (Index p = 0; p < kPositions; ++p)
+                u[p] += load(dweights_ + other * task_floats_ + at + p * terms_ * panel.width);
             }
             Scheme::restore_weight(u, g);
             for (Index t = 0; t < Scheme::kSegmentTaps; ++t) {
-              scatter(dweight + weight_index(o, c, segment * Scheme::kSegmentTaps + t), input_step(), g[t], n);
+              scatter(dweight + weight_index(o, c, segment * Scheme::kSegmentTaps + t),
+                      input_step(), g[t], n);
             }
           });
         }
@@ -144,13 +165,15 @@ class ConvBackward {
 
   // Builds D for the chunk.
   DK_NOINLINE void spread(Scratch& scratch, Range chunk) const {
-    const Index count = chunk.size(), stride = term_stride_ * kPack, outputs = outputs_, segments = scheme_.segments;
+    const Index count = chunk.size(), stride = term_stride_ * kPack, outputs = outputs_,
+                segments = scheme_.segments;
     const bool pointwise = scheme_.taps == 1;
     Element* const rows = reinterpret_cast<Element*>(scratch.by_term);
     typed(call_.dy.partial.data, call_.dy.partial.dtype, [&](auto* partial) {
       if (pointwise) return settle_rows<true>(partial, call_.dy, chunk, rows, stride);
       scratch.ring.cover(scheme_.read(chunk), [&](Range pixels, float* row) {
-        settle_rows<true>(partial, call_.dy, pixels, reinterpret_cast<Element*>(row), scratch.ring.stride() * kPack);
+        settle_rows<true>(partial, call_.dy, pixels, reinterpret_cast<Element*>(row),
+                          scratch.ring.stride() * kPack);
       });
     });
     scheme_.locate(chunk, scratch.ring, pointwise ? nullptr : scratch.table, scratch.places);
@@ -160,11 +183,14 @@ class ConvBackward {
       if constexpr (kDirect) {
         for (Index c = 0; c < outputs; c += kLanes) {
           for (Index i = 0; i < count; ++i) {
-            write_lanes(to + i * stride + c, read_lanes<Packed>(reinterpret_cast<const Element*>(table[i]) + c, Full{}), Full{});
+            write_lanes(to + i * stride + c,
+                        read_lanes<Packed>(reinterpret_cast<const Element*>(table[i]) + c, Full{}),
+                        Full{});
           }
         }
       } else {
-        for (Index i = 0; i < count; ++i) Scheme::transform_rows(table + i * Scheme::kPatch, 0, outputs, to + i * stride, pitch());
+        for (Index i = 0; i < count; ++i)
+          Scheme::transform_rows(table + i * Scheme::kPatch, 0, outputs, to + i * stride, pitch());
       }
     }
     if constexpr (kPack == 2) {
@@ -173,7 +199,8 @@ class ConvBackward {
         const Element* from = rows + i * stride;
         float* to = scratch.by_item + i / 2 * item_stride_;
         for (Index c = 0; c < terms; c += kLanes) {
-          store(to + c, Operands::word(read_lanes<Packed>(from + c, Full{}), read_lanes<Packed>(from + stride + c, Full{})));
+          store(to + c, Operands::word(read_lanes<Packed>(from + c, Full{}),
+                                       read_lanes<Packed>(from + stride + c, Full{})));
         }
       }
     }
@@ -181,22 +208,30 @@ class ConvBackward {
 
   // The chunk's activations in one panel, as the right operand of the weights' gradient.
   template <class Columns, class T>
-  static DK_NOINLINE void activate(const Columns group, const T* x, Index stride, const Activation activation,
-                                   const Index* places, Index count, float* to) {
+  static DK_NOINLINE void activate(const Columns group, const T* x, Index stride,
+                                   const Activation activation, const Index* places, Index count,
+                                   float* to) {
     constexpr int kRows = kPack * Scheme::kPixels;
     Affine affine[group.kSize];
     group.each([&](int v, Index c, auto) DK_LAMBDA { affine[v] = activation.at(c); });
     for (Index i = 0; i < count * Scheme::kPixels; i += kRows, to += group.kSize * kLanes) {
       Index pixels[kRows];
-      DK_UNROLL for (int r = 0; r < kRows; ++r) pixels[r] = kPack == 1 || i + r < count ? places[i + r] : -1;
+      DK_UNROLL
+      for (int r = 0; r < kRows; ++r) pixels[r] = kPack == 1 || i + r < count ? places[i + r] : -1;
       group.each([&](int v, Index c, auto n) DK_LAMBDA {
         Vec rows[kRows], words[kPositions];
-        DK_UNROLL for (int r = 0; r < kRows; ++r) {
-          rows[r] = r > 0 && pixels[r] < 0 ? Vec{} : activation.apply(affine[v], load(x + pixels[r] * stride + c, n));
+        DK_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          rows[r] = r > 0 && pixels[r] < 0
+                        ? Vec{}
+                        : activation.apply(affine[v], load(x + pixels[r] * stride + c, n));
         }
-        if constexpr (kDirect) words[0] = Operands::word(rows);
-        else Scheme::expand_output(rows, words);
-        DK_UNROLL for (Index p = 0; p < kPositions; ++p) store(to + p * kPitch + v * kLanes, words[p]);
+        if constexpr (kDirect)
+          words[0] = Operands::word(rows);
+        else
+          Scheme::expand_output(rows, words);
+        DK_UNROLL
+        for (Index p = 0; p < kPositions; ++p) store(to + p * kPitch + v * kLanes, words[p]);
       });
     }
   }
@@ -214,7 +249,8 @@ class ConvBackward {
         Prefetcher prefetcher;
         prefetcher.add(call_.sink.partial, scheme_.written(chunk), {panel.first, panel.last});
         if (index + 1 < panels.last) {
-          prefetcher.add(call_.x, scheme_.written(chunk), {panel.last, Panel(index + 1, inputs_).last});
+          prefetcher.add(call_.x, scheme_.written(chunk),
+                         {panel.last, Panel(index + 1, inputs_).last});
         } else if (next.size() > 0) {
           const Panel first(panels.first, inputs_);
           const Range rows{scheme_.read(chunk).last, scheme_.read(next).last};
@@ -233,18 +269,22 @@ class ConvBackward {
         for (Index p = 0; p < kPositions; ++p) {
           float* operand = scratch.panel + p * kPitch;
           if (call_.dweight) {
-            float* dweight = dweights_ + task * task_floats_ + (index - panels.first) * panel_floats() + p * terms_ * panel.width;
-            multiply<Operands>(terms_, panel.width, ceil_div(count, kPack), Transposed{scratch.by_item + p * pitch(), item_stride_},
-                               operand, {dweight, panel.width, chunk.first > items.first}, prefetcher);
+            float* dweight = dweights_ + task * task_floats_ +
+                             (index - panels.first) * panel_floats() + p * terms_ * panel.width;
+            multiply<Operands>(terms_, panel.width, ceil_div(count, kPack),
+                               Transposed{scratch.by_item + p * pitch(), item_stride_}, operand,
+                               {dweight, panel.width, chunk.first > items.first}, prefetcher);
           }
           // The activations are spent, so their gradient takes their place.
-          multiply<Operands>(count, panel.width, words_, Strided{scratch.by_term + p * pitch(), term_stride_},
-                             packed(panel) + p * words_ * panel.width, {operand, panel.width, false}, prefetcher);
+          multiply<Operands>(
+              count, panel.width, words_, Strided{scratch.by_term + p * pitch(), term_stride_},
+              packed(panel) + p * words_ * panel.width, {operand, panel.width, false}, prefetcher);
         }
         Tile tile{scratch.panel, panel.width, scratch.places, count, panel.first};
         if constexpr (!kDirect) {
           tile.data = scratch.tile, tile.pixels = scratch.pixels;
-          tile.rows = Scheme::collect(scratch.panel, kPitch, count, panel.width, scratch.places, scratch.tile, scratch.pixels);
+          tile.rows = Scheme::collect(scratch.panel, kPitch, count, panel.width, scratch.places,
+                                      scratch.tile, scratch.pixels);
         }
         drains_[task].write(tile, {panel.first, panel.last}, call_.x, activation_, call_.sink);
       }

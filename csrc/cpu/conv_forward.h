@@ -14,7 +14,8 @@ template <class Scheme>
 class ConvForward {
   using Operands = typename Scheme::Operands;
   static constexpr bool kDirect = Scheme::kPositions == 1;
-  static constexpr Index kPositions = Scheme::kPositions, kChunk = Scheme::kChunk, kPack = Operands::kPack;
+  static constexpr Index kPositions = Scheme::kPositions, kChunk = Scheme::kChunk,
+                         kPack = Operands::kPack;
   // Winograd transforms this many channels at a time.
   static constexpr Index kBlock = 128, kBlockStride = scratch_stride(kBlock);
   static constexpr Index kPitch = kChunk * kBlockStride + 16;
@@ -31,7 +32,8 @@ class ConvForward {
           places(arena.take<Index>(kChunk * Scheme::kPixels)),
           pixels(arena.take<Index>(kChunk * Scheme::kPixels + 1)),
           transformed(arena.take<float>(kDirect ? 0 : kPositions * kPitch)),
-          products(arena.take<float>(kDirect ? kChunk * conv.padded_ : kPositions * conv.product_pitch())),
+          products(arena.take<float>(kDirect ? kChunk * conv.padded_
+                                             : kPositions * conv.product_pitch())),
           tile(arena.take<float>(kDirect ? 0 : (4 * kChunk + 1) * conv.padded_)) {}
   };
 
@@ -46,9 +48,14 @@ class ConvForward {
 
  private:
   ConvForward(Arena& arena, const ConvCall& call)
-      : call_(call), scheme_(call.grid, call.weight), inputs_(call.x.columns),
-        outputs_(call.out.columns), padded_(round_up(outputs_, kLanes)), words_(ceil_div(inputs_, kPack)),
-        split_(Split(call.host.threads, scheme_.items, ceil_div(outputs_, kPanel), 0.15, 48).balanced(scheme_.worth_a_task(2))),
+      : call_(call),
+        scheme_(call.grid, call.weight),
+        inputs_(call.x.columns),
+        outputs_(call.out.columns),
+        padded_(round_up(outputs_, kLanes)),
+        words_(ceil_div(inputs_, kPack)),
+        split_(Split(call.host.threads, scheme_.items, ceil_div(outputs_, kPanel), 0.15, 48)
+                   .balanced(scheme_.worth_a_task(2))),
         activation_(arena, call.norm, inputs_),
         packed_(arena.take<float>(kPositions * scheme_.segments * words_ * padded_)),
         tallies_(arena.take_each<Tally>(split_.tasks(), outputs_)),
@@ -57,7 +64,9 @@ class ConvForward {
   Index product_pitch() const { return kChunk * padded_ + 16; }
 
   // [position][segment][word][column]
-  float* packed(const Panel& panel) const { return packed_ + panel.first * kPositions * scheme_.segments * words_; }
+  float* packed(const Panel& panel) const {
+    return packed_ + panel.first * kPositions * scheme_.segments * words_;
+  }
 
   Range columns_of(Index task) const {
     const Range panels = split_.panels_of(task);
@@ -77,7 +86,8 @@ class ConvForward {
       convolve(task, scratch_[worker]);
     });
     for (Index task = 0; call_.moments.mean && task < split_.panel_groups; ++task) {
-      Tally::finish(tallies_ + task, split_.row_groups, split_.panel_groups, columns_of(task), call_.moments);
+      Tally::finish(tallies_ + task, split_.row_groups, split_.panel_groups, columns_of(task),
+                    call_.moments);
     }
   }
 
@@ -87,7 +97,8 @@ class ConvForward {
       for (Index index = panels.first; index < panels.last; ++index) {
         const Panel panel(index, outputs_);
         for (Index o = panel.first; o < panel.last; o += kLanes) {
-          for (Index block = blocks.first; block < blocks.last; ++block) pack_block(weight, panel, o, block * kLanes);
+          for (Index block = blocks.first; block < blocks.last; ++block)
+            pack_block(weight, panel, o, block * kLanes);
         }
       }
     });
@@ -96,27 +107,33 @@ class ConvForward {
   // Packs kLanes outputs from `o` and kLanes inputs from `c`.
   template <class T>
   void pack_block(const T* weight, const Panel& panel, Index o, Index c) const {
-    const Index taps = scheme_.taps, segments = scheme_.segments, words = words_, width = panel.width;
+    const Index taps = scheme_.taps, segments = scheme_.segments, words = words_,
+                width = panel.width;
     const int rows = int(lesser(kLanes, outputs_ - o)), channels = int(lesser(kLanes, inputs_ - c));
     const bool last = call_.weight.channels_last;
     Vec block[27 * kLanes];
     for (Index t = 0; t < taps; ++t) {
       const Index at = last ? t * inputs_ + c : c * taps + t * kLanes;
-      const Index count = last ? channels : greater(0, lesser(kLanes, channels * taps - t * kLanes));
-      load_transposed(weight + o * inputs_ * taps + (count ? at : 0), inputs_ * taps, rows, int(count), block + t * kLanes);
+      const Index count =
+          last ? channels : greater(0, lesser(kLanes, channels * taps - t * kLanes));
+      load_transposed(weight + o * inputs_ * taps + (count ? at : 0), inputs_ * taps, rows,
+                      int(count), block + t * kLanes);
     }
     const Index channel_step = last ? 1 : taps, tap_step = last ? kLanes : 1;
     float* to = packed(panel) + c / kPack * width + (o - panel.first);
     for (Index segment = 0; segment < segments; ++segment) {
       for (Index word = 0; word < ceil_div(channels, kPack); ++word) {
-        const Vec* from = block + word * kPack * channel_step + segment * Scheme::kSegmentTaps * tap_step;
+        const Vec* from =
+            block + word * kPack * channel_step + segment * Scheme::kSegmentTaps * tap_step;
         Vec g[Scheme::kSegmentTaps], u[kPositions];
         for (Index t = 0; t < Scheme::kSegmentTaps; ++t) {
           const Vec terms[] = {from[t * tap_step], from[t * tap_step + (kPack - 1) * channel_step]};
           g[t] = Operands::word(terms);
         }
         Scheme::transform_weight(g, u);
-        DK_UNROLL for (Index p = 0; p < kPositions; ++p) store(to + ((p * segments + segment) * words + word) * width, u[p]);
+        DK_UNROLL
+        for (Index p = 0; p < kPositions; ++p)
+          store(to + ((p * segments + segment) * words + word) * width, u[p]);
       }
     }
   }
@@ -125,14 +142,16 @@ class ConvForward {
     typed(call_.x.data, call_.x.dtype, [&](auto* x) {
       ring.cover(rows, [&](Range pixels, float* row) {
         activation_.apply_rows(x + pixels.first * call_.x.stride, call_.x.stride, pixels.size(),
-                               reinterpret_cast<typename Operands::Element*>(row), ring.stride() * kPack);
+                               reinterpret_cast<typename Operands::Element*>(row),
+                               ring.stride() * kPack);
       });
     });
   }
 
   void convolve(Index task, Scratch& scratch) {
     scratch.ring.clear();
-    const Range items = split_.rows_of(task), panels = split_.panels_of(task), columns = columns_of(task);
+    const Range items = split_.rows_of(task), panels = split_.panels_of(task),
+                columns = columns_of(task);
     const Index width = round_up(columns.size(), kLanes), segments = scheme_.segments;
     for (Range chunk = chunk_after(items.first, items.last, kChunk); chunk.size() > 0;) {
       const Range next = chunk_after(chunk.last, items.last, kChunk), read = scheme_.read(chunk);
@@ -140,7 +159,8 @@ class ConvForward {
       scheme_.locate(chunk, scratch.ring, scratch.table, scratch.places);
       Prefetcher prefetcher;
       prefetcher.add(call_.out, scheme_.written(chunk), columns);
-      if (next.size() > 0) prefetcher.add(call_.x, {read.last, scheme_.read(next).last}, {0, inputs_});
+      if (next.size() > 0)
+        prefetcher.add(call_.x, {read.last, scheme_.read(next).last}, {0, inputs_});
 
       Tile tile{scratch.products, width, scratch.places, chunk.size(), columns.first};
       if constexpr (kDirect) {
@@ -154,15 +174,18 @@ class ConvForward {
           const Index block = kPack == 1 && !activation_.present() ? 24 : 128;
           for (Index tap = 0; tap < (by_tap ? segments : 1); ++tap) {
             multiply<Operands>(chunk.size(), panel.width, words_, by_tap ? rows.segment(tap) : rows,
-                               packed(panel) + tap * words_ * panel.width, {products, width, tap > 0, block}, prefetcher);
+                               packed(panel) + tap * words_ * panel.width,
+                               {products, width, tap > 0, block}, prefetcher);
           }
         }
       } else {
         for (Index segment = 0; segment < segments; ++segment) {
-          for (Index c = 0; c < inputs_; c += kBlock) multiply_block(scratch, chunk.size(), segment, c, panels, width, prefetcher);
+          for (Index c = 0; c < inputs_; c += kBlock)
+            multiply_block(scratch, chunk.size(), segment, c, panels, width, prefetcher);
         }
         tile.data = scratch.tile, tile.pixels = scratch.pixels;
-        tile.rows = Scheme::collect(scratch.products, product_pitch(), chunk.size(), width, scratch.places, scratch.tile, scratch.pixels);
+        tile.rows = Scheme::collect(scratch.products, product_pitch(), chunk.size(), width,
+                                    scratch.places, scratch.tile, scratch.pixels);
       }
       tallies_[task].write(tile, columns, call_.out, call_.moments.mean != nullptr);
       chunk = next;
@@ -174,15 +197,17 @@ class ConvForward {
                       Index width, Prefetcher& prefetcher) const {
     const Index channels = lesser(kBlock, inputs_ - c);
     for (Index i = 0; i < count; ++i) {
-      Scheme::transform_rows(scratch.table + (segment * kChunk + i) * 16, c, channels, scratch.transformed + i * kBlockStride, kPitch);
+      Scheme::transform_rows(scratch.table + (segment * kChunk + i) * 16, c, channels,
+                             scratch.transformed + i * kBlockStride, kPitch);
     }
     for (Index index = panels.first; index < panels.last; ++index) {
       const Panel panel(index, outputs_);
       for (Index p = 0; p < kPositions; ++p) {
         float* products = scratch.products + p * product_pitch() + (index - panels.first) * kPanel;
-        multiply<Operands>(count, panel.width, channels, Strided{scratch.transformed + p * kPitch, kBlockStride},
-                           packed(panel) + ((p * scheme_.segments + segment) * words_ + c) * panel.width,
-                           {products, width, segment > 0 || c > 0}, prefetcher);
+        multiply<Operands>(
+            count, panel.width, channels, Strided{scratch.transformed + p * kPitch, kBlockStride},
+            packed(panel) + ((p * scheme_.segments + segment) * words_ + c) * panel.width,
+            {products, width, segment > 0 || c > 0}, prefetcher);
       }
     }
   }

@@ -38,7 +38,8 @@ DK_EXPORT void dk_prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]
 #if defined(MADV_HUGEPAGE)
   constexpr std::uintptr_t kHuge = 2 << 20;
   const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(data);
-  const std::uintptr_t first = (start + kHuge - 1) & ~(kHuge - 1), last = (start + bytes) & ~(kHuge - 1);
+  const std::uintptr_t first = (start + kHuge - 1) & ~(kHuge - 1),
+                       last = (start + bytes) & ~(kHuge - 1);
   if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
 #endif
 }

@@ -16,7 +16,8 @@ Index convolve(const Call& call) {
   return Kernel<Direct<FloatOperands>>::run(call);
 }
 
-// Multiplies in registers on every thread, and returns the FLOPs: the peak that kernels are held to.
+// Multiplies in registers on every thread, and returns the FLOPs: the peak that kernels are held
+// to.
 template <class Operands>
 Index spin(Index threads) {
   constexpr Index kRounds = 1 << 22;
@@ -24,11 +25,14 @@ Index spin(Index threads) {
     volatile float opaque = 0.001f;
     Vec sums[kAccumulators];
     const Vec a = splat(opaque), b = splat(opaque);
-    DK_UNROLL for (int i = 0; i < kAccumulators; ++i) sums[i] = splat(opaque);
+    DK_UNROLL
+    for (int i = 0; i < kAccumulators; ++i) sums[i] = splat(opaque);
     for (Index round = 0; round < kRounds; ++round) {
-      DK_UNROLL for (int i = 0; i < kAccumulators; ++i) sums[i] = Operands::accumulate(sums[i], a, b);
+      DK_UNROLL
+      for (int i = 0; i < kAccumulators; ++i) sums[i] = Operands::accumulate(sums[i], a, b);
     }
-    DK_UNROLL for (int i = 0; i < kAccumulators; ++i) opaque = sums[i][0];
+    DK_UNROLL
+    for (int i = 0; i < kAccumulators; ++i) opaque = sums[i][0];
   });
   return threads * kRounds * kAccumulators * kLanes * Operands::kPack * 2;
 }
@@ -52,14 +56,22 @@ Call unpack(const void* packed) {
 Index DK_RUN(Operation operation, const void* call) {
   FlushDenormals flush;
   switch (operation) {
-    case kAppend: return append(unpack<AppendCall>(call));
-    case kExport: return export_features(unpack<ExportCall>(call));
-    case kConv: return convolve<ConvForward>(unpack<ConvCall>(call));
-    case kConvBackward: return convolve<ConvBackward>(unpack<ConvBackwardCall>(call));
-    case kPool: return pool(unpack<PoolCall>(call));
-    case kPoolBackward: return pool_backward(unpack<PoolBackwardCall>(call));
-    case kSpin: return spin(unpack<SpinCall>(call));
-    case kSettle: return settle(unpack<SettleCall>(call));
+    case kAppend:
+      return append(unpack<AppendCall>(call));
+    case kExport:
+      return export_features(unpack<ExportCall>(call));
+    case kConv:
+      return convolve<ConvForward>(unpack<ConvCall>(call));
+    case kConvBackward:
+      return convolve<ConvBackward>(unpack<ConvBackwardCall>(call));
+    case kPool:
+      return pool(unpack<PoolCall>(call));
+    case kPoolBackward:
+      return pool_backward(unpack<PoolBackwardCall>(call));
+    case kSpin:
+      return spin(unpack<SpinCall>(call));
+    case kSettle:
+      return settle(unpack<SettleCall>(call));
   }
   return 0;
 }

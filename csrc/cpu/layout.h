@@ -8,35 +8,36 @@ namespace {
 
 // Copies features into a matrix, and takes their moments in the same pass.
 inline Index append(const AppendCall& call) {
-  constexpr Index kRows = 32;
+  constexpr Index kMostRows = 512;
   const Features features = call.features;
   const Index channels = call.out.columns, stride = scratch_stride(channels);
-  struct Scratch {
-    float* tile;
-    Scratch(Arena& arena, Index stride) : tile(arena.take<float>((kRows + kLanes) * stride)) {}
-  };
+  // Planar features are read a channel at a time, and short runs of one would defeat prefetching.
+  const bool planar = features.pixel_stride == 1 && features.channel_stride != 1;
+  const Index height = planar ? greater(32, lesser(kMostRows, 65536 / stride)) : 32;
   const Split split(call.host.threads, features.batch * features.pixels, 1, 0, 0);
   Arena arena(call.host);
   Tally* tallies = arena.take_each<Tally>(split.tasks(), channels);
-  const Scratch* scratch = arena.take_each<Scratch>(split.tasks(), stride);
+  const Floats* tiles = arena.take_each<Floats>(split.tasks(), (height + kLanes) * stride);
   if (!arena.fits()) return arena.used();
 
   parallel(split.tasks(), [&](Index task) {
-    float* tile = scratch[task].tile;
+    float* tile = tiles[task].data;
     const Range rows = split.rows_of(task);
     for (Index first = rows.first, count; first < rows.last; first += count) {
-      count = lesser(kRows, rows.last - first);
+      count = lesser(height, rows.last - first);
       typed(features.data, features.dtype, [&](auto* data) {
         for (Index done = 0, run; done < count; done += run) {  // a run stays within one image
-          const Index image = (first + done) / features.pixels, pixel = (first + done) % features.pixels;
+          const Index image = (first + done) / features.pixels,
+                      pixel = (first + done) % features.pixels;
           const auto* from = data + image * features.batch_stride + pixel * features.pixel_stride;
           float* to = tile + done * stride;
           run = lesser(count - done, features.pixels - pixel);
-          if (features.pixel_stride == 1 && features.channel_stride != 1) {
+          if (planar) {
             for_vectors(0, channels, [&](Index c, int n) {
               for_vectors(0, run, [&](Index row, int m) {
                 Vec block[kLanes];
-                load_transposed(from + c * features.channel_stride + row, features.channel_stride, n, m, block);
+                load_transposed(from + c * features.channel_stride + row, features.channel_stride,
+                                n, m, block);
                 for (int i = 0; i < kLanes; ++i) store(to + (row + i) * stride + c, block[i]);
               });
             });
@@ -44,14 +45,17 @@ inline Index append(const AppendCall& call) {
           }
           for (Index row = 0; row < run; ++row) {
             for_vectors(0, channels, [&](Index c, int n) DK_LAMBDA {
-              store(to + row * stride + c, gather(from + row * features.pixel_stride + c * features.channel_stride, features.channel_stride, n));
+              store(to + row * stride + c,
+                    gather(from + row * features.pixel_stride + c * features.channel_stride,
+                           features.channel_stride, n));
             });
           }
         }
       });
-      Index pixels[kRows];
+      Index pixels[kMostRows];
       for (Index i = 0; i < count; ++i) pixels[i] = first + i;
-      tallies[task].write({tile, stride, pixels, count, 0}, {0, channels}, call.out, call.moments.mean != nullptr);
+      tallies[task].write({tile, stride, pixels, count, 0}, {0, channels}, call.out,
+                          call.moments.mean != nullptr);
     }
   });
   if (call.moments.mean) Tally::finish(tallies, split.tasks(), 1, {0, channels}, call.moments);
@@ -60,7 +64,7 @@ inline Index append(const AppendCall& call) {
 
 // The transpose of append, into features of the matrix's dtype.
 inline Index export_features(const ExportCall& call) {
-  constexpr Index kRows = 64;
+  constexpr Index kRows = 256;
   const Features features = call.features;
   const Index per_image = ceil_div(features.pixels, kRows), runs = features.batch * per_image;
   const Index tasks = lesser(call.host.threads, runs);
@@ -73,8 +77,10 @@ inline Index export_features(const ExportCall& call) {
         for_vectors(0, call.x.columns, [&](Index c, int n) {
           for_vectors(first, lesser(first + kRows, features.pixels), [&](Index pixel, auto m) {
             Vec block[kLanes];
-            load_transposed(x + (image * features.pixels + pixel) * call.x.stride + c, call.x.stride, m, n, block);
-            for (int i = 0; i < n; ++i) store(to + (c + i) * features.channel_stride + pixel, block[i], m);
+            load_transposed(x + (image * features.pixels + pixel) * call.x.stride + c,
+                            call.x.stride, m, n, block);
+            for (int i = 0; i < n; ++i)
+              store(to + (c + i) * features.channel_stride + pixel, block[i], m);
           });
         });
       }

@@ -11,7 +11,8 @@ struct Panel {
   Index first, last, width;  // `width` counts the padding to whole vectors
 
   Panel(Index index, Index columns)
-      : first(index * kPanel), last(lesser(first + kPanel, columns)),
+      : first(index * kPanel),
+        last(lesser(first + kPanel, columns)),
         width(round_up(last - first, kLanes)) {}
 };
 
@@ -21,8 +22,10 @@ class Prefetcher {
  public:
   void add(const Matrix& matrix, Range rows, Range columns) {
     if (!matrix.data) return;
-    const Index size = size_of(matrix.dtype), stride = matrix.stride * size, bytes = columns.size() * size;
-    std::uintptr_t row = reinterpret_cast<std::uintptr_t>(matrix.data) + rows.first * stride + columns.first * size;
+    const Index size = size_of(matrix.dtype), stride = matrix.stride * size,
+                bytes = columns.size() * size;
+    std::uintptr_t row =
+        reinterpret_cast<std::uintptr_t>(matrix.data) + rows.first * stride + columns.first * size;
     const Index lines = ceil_div(bytes + (stride % 64 ? 48 : row % 64), 64);
     const Index count = greater(0, lesser(rows.size(), (kCapacity - end_) / lines));
     std::uintptr_t* to = lines_ + end_;
@@ -34,7 +37,8 @@ class Prefetcher {
     }
     for (Index r = 0; r < count; ++r, row += stride, to += lines) {
       for (Index i = 0; i < lines; i += 4) {
-        DK_UNROLL for (Index j = 0; j < 4; ++j) to[i + j] = row + 64 * (i + j);
+        DK_UNROLL
+        for (Index j = 0; j < 4; ++j) to[i + j] = row + 64 * (i + j);
       }
     }
     end_ += count * lines;
@@ -63,7 +67,9 @@ struct Gathered {
 
   Gathered at(Index row, Index word) const { return {table + row, pitch, segments, word}; }
   Gathered segment(Index index) const { return {table + index * pitch, pitch, 1}; }
-  DK_INLINE const float* row(Index segment, int i) const { return table[segment * pitch + i] + offset; }
+  DK_INLINE const float* row(Index segment, int i) const {
+    return table[segment * pitch + i] + offset;
+  }
   static constexpr Index step() { return 1; }
 };
 
@@ -95,24 +101,30 @@ struct Product {
 };
 
 template <class Operands, int Rows, int Vectors, class Left>
-DK_NOINLINE void multiply_tile(const Left& left, const float* right, Index words, const Product& out,
-                               Prefetcher& prefetcher) {
+DK_NOINLINE void multiply_tile(const Left& left, const float* right, Index words,
+                               const Product& out, Prefetcher& prefetcher) {
   Vec sums[Rows][Vectors];
-  DK_UNROLL for (int i = 0; i < Rows; ++i) {
-    DK_UNROLL for (int j = 0; j < Vectors; ++j) sums[i][j] = Vec{};
+  DK_UNROLL
+  for (int i = 0; i < Rows; ++i) {
+    DK_UNROLL
+    for (int j = 0; j < Vectors; ++j) sums[i][j] = Vec{};
   }
   const Index step = left.step();
   Index segment = 0;
   do {
     // Counting up to zero leaves just enough registers for twelve rows.
     const float* rows[Rows];
-    DK_UNROLL for (int i = 0; i < Rows; ++i) rows[i] = left.row(segment, i) + words * step;
+    DK_UNROLL
+    for (int i = 0; i < Rows; ++i) rows[i] = left.row(segment, i) + words * step;
     const auto term = [&](Index k) DK_LAMBDA {
       Vec b[Vectors];
-      DK_UNROLL for (int j = 0; j < Vectors; ++j) b[j] = load(right + j * kLanes);
-      DK_UNROLL for (int i = 0; i < Rows; ++i) {
+      DK_UNROLL
+      for (int j = 0; j < Vectors; ++j) b[j] = load(right + j * kLanes);
+      DK_UNROLL
+      for (int i = 0; i < Rows; ++i) {
         const Vec a = splat(rows[i][k * step]);
-        DK_UNROLL for (int j = 0; j < Vectors; ++j) sums[i][j] = Operands::accumulate(sums[i][j], a, b[j]);
+        DK_UNROLL
+        for (int j = 0; j < Vectors; ++j) sums[i][j] = Operands::accumulate(sums[i][j], a, b[j]);
       }
       right += Vectors * kLanes;
     };
@@ -132,20 +144,26 @@ DK_NOINLINE void multiply_tile(const Left& left, const float* right, Index words
   float* to = out.data;
   const Index stride = out.stride;
   if (out.add) {
-    DK_UNROLL for (int i = 0; i < Rows; ++i) {
-      DK_UNROLL for (int j = 0; j < Vectors; ++j) sums[i][j] += load(to + i * stride + j * kLanes);
+    DK_UNROLL
+    for (int i = 0; i < Rows; ++i) {
+      DK_UNROLL
+      for (int j = 0; j < Vectors; ++j) sums[i][j] += load(to + i * stride + j * kLanes);
     }
   }
-  DK_UNROLL for (int i = 0; i < Rows; ++i) {
-    DK_UNROLL for (int j = 0; j < Vectors; ++j) store(to + i * stride + j * kLanes, sums[i][j]);
+  DK_UNROLL
+  for (int i = 0; i < Rows; ++i) {
+    DK_UNROLL
+    for (int j = 0; j < Vectors; ++j) store(to + i * stride + j * kLanes, sums[i][j]);
   }
 }
 
 template <class Operands, int Rows, int Vectors, class Left>
 DK_INLINE void multiply_rows(Index rows, const Left& left, const float* right, Index words,
                              const Product& out, Prefetcher& prefetcher) {
-  if (rows == Rows) multiply_tile<Operands, Rows, Vectors>(left, right, words, out, prefetcher);
-  else if constexpr (Rows > 1) multiply_rows<Operands, Rows - 1, Vectors>(rows, left, right, words, out, prefetcher);
+  if (rows == Rows)
+    multiply_tile<Operands, Rows, Vectors>(left, right, words, out, prefetcher);
+  else if constexpr (Rows > 1)
+    multiply_rows<Operands, Rows - 1, Vectors>(rows, left, right, words, out, prefetcher);
 }
 
 // out[rows, width] (+)= left[rows, segments * words] x right[segments * words, width]
@@ -159,16 +177,20 @@ void multiply(Index rows, Index width, Index words, const Left& left, const floa
   }
   constexpr int kRows = lesser(12, kAccumulators / Vectors);
   // Equal tiles: a last one of a row or two would wait on its own sums.
-  const int tiles = int(ceil_div(rows, kRows)), least = int(rows) / tiles, taller = int(rows) % tiles;
+  const int tiles = int(ceil_div(rows, kRows)), least = int(rows) / tiles,
+            taller = int(rows) % tiles;
   // Short sums keep the right-hand block in L1, and round less than one long one.
-  const Index block = left.segments > 1 || 4 * words <= 5 * out.block ? words : ceil_div(words, ceil_div(words, out.block));
+  const Index block = left.segments > 1 || 4 * words <= 5 * out.block
+                          ? words
+                          : ceil_div(words, ceil_div(words, out.block));
   for (Index word = 0; word < words; word += block) {
     const Index count = lesser(block, words - word);
     Index row = 0;
     for (int tile = 0; tile < tiles; ++tile) {
       const Index height = least + (tile < taller);
       const Product part{out.data + row * out.stride, out.stride, out.add || word > 0};
-      multiply_rows<Operands, kRows, Vectors>(height, left.at(row, word), right + word * width, count, part, prefetcher);
+      multiply_rows<Operands, kRows, Vectors>(height, left.at(row, word), right + word * width,
+                                              count, part, prefetcher);
       row += height;
     }
   }

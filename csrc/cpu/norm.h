@@ -20,17 +20,20 @@ struct Affine {
 class Activation {
  public:
   Activation(Arena& arena, const Norm& norm, Index channels)
-      : norm_(norm), channels_(channels), padded_(round_up(channels, kLanes)),
+      : norm_(norm),
+        channels_(channels),
+        padded_(round_up(channels, kLanes)),
         table_(arena.take<float>(4 * padded_)) {}
 
   void prepare() {
     const Vector vectors[] = {norm_.mean, norm_.gamma, norm_.beta, norm_.var};
     for (Index v = 0; present() && v < 4; ++v) {
       typed(vectors[v].data, vectors[v].dtype, [&](auto* from) {
-        for_vectors(0, channels_, [&](Index c, auto n) { store(table_ + v * padded_ + c, load(from + c, n)); });
+        for_vectors(0, channels_,
+                    [&](Index c, auto n) { store(table_ + v * padded_ + c, load(from + c, n)); });
       });
     }
-    float *__restrict scale = table_ + padded_, *__restrict rstd = table_ + 3 * padded_;
+    float* __restrict scale = table_ + padded_, * __restrict rstd = table_ + 3 * padded_;
     const double eps = norm_.eps;
     for (Index c = 0, count = present() ? channels_ : 0; c < count; ++c) {
       const double reciprocal = 1 / __builtin_sqrt(rstd[c] + eps);
@@ -52,7 +55,8 @@ class Activation {
 
   // Activates `rows` rows of x into scratch, whose rows are padded to whole vectors.
   template <class T, class Element>
-  DK_NOINLINE void apply_rows(const T* x, Index x_stride, Index rows, Element* out, Index out_stride) const {
+  DK_NOINLINE void apply_rows(const T* x, Index x_stride, Index rows, Element* out,
+                              Index out_stride) const {
     const Activation self = *this;
     for_groups(0, channels_, [=](auto group) DK_LAMBDA {
       Affine affine[group.kSize];
@@ -78,7 +82,9 @@ struct Tile {
   const Index* pixels;
   Index rows, first;
 
-  DK_INLINE Vec at(Index row, Index column) const { return load(data + row * stride + (column - first)); }
+  DK_INLINE Vec at(Index row, Index column) const {
+    return load(data + row * stride + (column - first));
+  }
 };
 
 // The moments of the rows that one task has written: sums, in doubles, of deviations from its first
@@ -94,8 +100,10 @@ class Tally {
   void write(const Tile& tile, Range columns, const Matrix& out, bool counted) {
     typed(out.data, out.dtype, [&](auto* to) {
       for_groups(columns.first, columns.last, [&](auto group) {
-        if (counted) write_group<true>(tile, group, to, out.stride);
-        else write_group<false>(tile, group, to, out.stride);
+        if (counted)
+          write_group<true>(tile, group, to, out.stride);
+        else
+          write_group<false>(tile, group, to, out.stride);
       });
     });
     count_ += tile.rows;
@@ -124,8 +132,10 @@ class Tally {
   DK_NOINLINE void write_group(const Tile tile, const Columns group, T* to, Index stride) {
     Doubles pivot[group.kSize], sum[group.kSize] = {}, squares[group.kSize] = {};
     group.each([&](int v, Index c, auto) DK_LAMBDA {
-      if (count_ == 0) pivot[v] = widened(Format<T>::widen(Format<T>::narrow(tile.at(0, c))));
-      else if (Counted) pivot[v] = pivot_[c / kLanes], sum[v] = sum_[c / kLanes], squares[v] = squares_[c / kLanes];
+      if (count_ == 0)
+        pivot[v] = widened(Format<T>::widen(Format<T>::narrow(tile.at(0, c))));
+      else if (Counted)
+        pivot[v] = pivot_[c / kLanes], sum[v] = sum_[c / kLanes], squares[v] = squares_[c / kLanes];
     });
     for (Index row = 0; row < tile.rows; ++row) {
       const Index offset = tile.pixels[row] * stride;
@@ -133,7 +143,8 @@ class Tally {
         const auto stored = Format<T>::narrow(tile.at(row, c));
         if (to) write_lanes(to + offset + c, stored, n);
         const Doubles value = widened(Format<T>::widen(stored));
-        DK_UNROLL for (int half = 0; Counted && half < 2; ++half) {
+        DK_UNROLL
+        for (int half = 0; Counted && half < 2; ++half) {
           const auto deviation = value.half[half] - pivot[v].half[half];
           sum[v].half[half] += deviation;
           squares[v].half[half] += deviation * deviation;
@@ -141,7 +152,8 @@ class Tally {
       });
     }
     group.each([&](int v, Index c, auto) DK_LAMBDA {
-      if (Counted) pivot_[c / kLanes] = pivot[v], sum_[c / kLanes] = sum[v], squares_[c / kLanes] = squares[v];
+      if (Counted)
+        pivot_[c / kLanes] = pivot[v], sum_[c / kLanes] = sum[v], squares_[c / kLanes] = squares[v];
     });
   }
 
@@ -161,7 +173,8 @@ class Drain {
              const Sink& sink) {
     typed(x.data, x.dtype, [&]<class T>(T* values) {
       for_groups(columns.first, columns.last, [&](auto group) {
-        write_group(tile, group, values, x.stride, static_cast<T*>(sink.partial.data), sink.partial.stride, sink.accumulate, activation);
+        write_group(tile, group, values, x.stride, static_cast<T*>(sink.partial.data),
+                    sink.partial.stride, sink.accumulate, activation);
       });
     });
   }
@@ -188,8 +201,9 @@ class Drain {
 
  private:
   template <class Columns, class T>
-  DK_NOINLINE void write_group(const Tile tile, const Columns group, const T* x, Index x_stride, T* partial,
-                               Index stride, bool accumulate, const Activation activation) {
+  DK_NOINLINE void write_group(const Tile tile, const Columns group, const T* x, Index x_stride,
+                               T* partial, Index stride, bool accumulate,
+                               const Activation activation) {
     Affine affine[group.kSize];
     Vec sum[group.kSize] = {}, moment[group.kSize] = {};
     group.each([&](int v, Index c, auto) DK_LAMBDA { affine[v] = activation.at(c); });
@@ -207,14 +221,17 @@ class Drain {
           g[v] *= affine[v].scale;
         });
       }
-      if (accumulate) group.each([&](int v, Index c, auto n) DK_LAMBDA { g[v] += load(to + c, n); });
+      if (accumulate)
+        group.each([&](int v, Index c, auto n) DK_LAMBDA { g[v] += load(to + c, n); });
       group.each([&](int v, Index c, auto n) DK_LAMBDA { store(to + c, g[v], n); });
     }
-    group.each([&](int v, Index c, auto) DK_LAMBDA { add(c, sum[v]), add(padded_ + c, moment[v]); });
+    group.each([&](int v, Index c, auto)
+                   DK_LAMBDA { add(c, sum[v]), add(padded_ + c, moment[v]); });
   }
 
   DK_INLINE void add(Index at, Vec v) {
-    DK_UNROLL for (int half = 0; half < 2; ++half) sums_[at / kLanes].half[half] += widened(v).half[half];
+    DK_UNROLL
+    for (int half = 0; half < 2; ++half) sums_[at / kLanes].half[half] += widened(v).half[half];
   }
 
   Index padded_;
@@ -223,21 +240,26 @@ class Drain {
 
 // Settles some rows of a gradient into `out`. Scratch is `Padded` to whole vectors.
 template <bool Padded, class T, class Element>
-DK_NOINLINE void settle_rows(const T* partial, const Gradient gradient, Range rows, Element* out, Index out_stride) {
+DK_NOINLINE void settle_rows(const T* partial, const Gradient gradient, Range rows, Element* out,
+                             Index out_stride) {
   const Correction correction = gradient.correction;
   const T* values = static_cast<const T*>(gradient.values.data);
   for_groups(0, gradient.partial.columns, [=](auto group) DK_LAMBDA {
     Affine owed[group.kSize] = {};
     group.each([&](int v, Index c, auto n) DK_LAMBDA {
-      if (correction.offset) owed[v] = {load(correction.mean + c, n), load(correction.slope + c, n), load(correction.offset + c, n)};
+      if (correction.offset)
+        owed[v] = {load(correction.mean + c, n), load(correction.slope + c, n),
+                   load(correction.offset + c, n)};
     });
     for (Index row = rows.first; row < rows.last; ++row) {
       Element* to = out + (row - rows.first) * out_stride;
       group.each([&](int v, Index c, auto n) DK_LAMBDA {
         Vec g = load(partial + row * gradient.partial.stride + c, n);
         if (correction.offset) g -= owed[v](load(values + row * gradient.values.stride + c, n));
-        if (Padded) store(to + c, g);
-        else store(to + c, g, n);
+        if (Padded)
+          store(to + c, g);
+        else
+          store(to + c, g, n);
       });
     }
   });
@@ -250,7 +272,8 @@ inline Index settle(const SettleCall& call) {
     typed(call.gradient.partial.data, call.gradient.partial.dtype, [&](auto* partial) {
       typed(call.out.data, call.out.dtype, [&](auto* out) {
         for (Index row = rows.first; row < rows.last; row += 16) {
-          settle_rows<false>(partial, call.gradient, {row, lesser(row + 16, rows.last)}, out + row * call.out.stride, call.out.stride);
+          settle_rows<false>(partial, call.gradient, {row, lesser(row + 16, rows.last)},
+                             out + row * call.out.stride, call.out.stride);
         }
       });
     });

@@ -12,7 +12,8 @@ struct Cursor {
   Index image, at[3];
 
   Cursor(const Index* size, Index pixel)
-      : size(size), image(pixel / size[2] / size[1] / size[0]),
+      : size(size),
+        image(pixel / size[2] / size[1] / size[0]),
         at{pixel / size[2] / size[1] % size[0], pixel / size[2] % size[1], pixel % size[2]} {}
 
   void step() {
@@ -27,7 +28,8 @@ struct Cursor {
 inline Grid pooled_grid(const Grid& grid, const Window& window) {
   Grid pooled = grid;
   for (int axis = 0; axis < 3; ++axis) {
-    pooled.size[axis] = (grid.size[axis] + 2 * window.padding[axis] - window.size[axis]) / window.stride[axis] + 1;
+    pooled.size[axis] =
+        (grid.size[axis] + 2 * window.padding[axis] - window.size[axis]) / window.stride[axis] + 1;
   }
   return pooled;
 }
@@ -45,7 +47,8 @@ DK_INLINE void for_box(const Range* box, const Grid& grid, Index image, Body bod
 
 // Pools one group of columns for some rows of the output.
 template <bool Maximum, class Columns, class T>
-DK_NOINLINE void pool_group(const PoolCall& call, const Activation& activation, const Columns group, const T* values, Range rows) {
+DK_NOINLINE void pool_group(const PoolCall& call, const Activation& activation, const Columns group,
+                            const T* values, Range rows) {
   const Window window = call.window;
   const Grid grid = call.grid, pooled = pooled_grid(grid, window);
   const Index stride = call.x.stride;
@@ -56,9 +59,11 @@ DK_NOINLINE void pool_group(const PoolCall& call, const Activation& activation, 
   for (Index row = rows.first; row < rows.last; ++row, cursor.step()) {
     Index corner[3];
     Range box[3];
-    DK_UNROLL for (int axis = 0; axis < 3; ++axis) {
+    DK_UNROLL
+    for (int axis = 0; axis < 3; ++axis) {
       corner[axis] = cursor.at[axis] * window.stride[axis] - window.padding[axis];
-      box[axis] = {greater(corner[axis], 0), lesser(corner[axis] + window.size[axis], grid.size[axis])};
+      box[axis] = {greater(corner[axis], 0),
+                   lesser(corner[axis] + window.size[axis], grid.size[axis])};
     }
     Vec result[group.kSize] = {};
     if constexpr (Maximum) {
@@ -66,22 +71,28 @@ DK_NOINLINE void pool_group(const PoolCall& call, const Activation& activation, 
       Ints best[group.kSize], argmax[group.kSize] = {};
       group.each([&](int v, Index, auto) DK_LAMBDA { best[v] = Ints{} - 1; });
       for_box(box, grid, cursor.image, [&](Index pixel, Index z, Index y, Index x) DK_LAMBDA {
-        const Ints place = Ints{} + int(((z - corner[0]) * window.size[1] + y - corner[1]) * window.size[2] + x - corner[2]);
+        const Ints place =
+            Ints{} + int(((z - corner[0]) * window.size[1] + y - corner[1]) * window.size[2] + x -
+                         corner[2]);
         group.each([&](int v, Index c, auto n) DK_LAMBDA {
-          const Ints value = (Ints)relu(affine[v](load(values + pixel * stride + c, n))) & 0x7fffffff;
+          const Ints value =
+              (Ints)relu(affine[v](load(values + pixel * stride + c, n))) & 0x7fffffff;
           argmax[v] = value > best[v] ? place : argmax[v];
           best[v] = value > best[v] ? value : best[v];
         });
       });
       group.each([&](int v, Index c, auto n) DK_LAMBDA {
         result[v] = (Vec)best[v];
-        if (call.argmax) write_lanes(call.argmax + row * call.x.columns + c, __builtin_convertvector(argmax[v], Bytes), n);
+        if (call.argmax)
+          write_lanes(call.argmax + row * call.x.columns + c,
+                      __builtin_convertvector(argmax[v], Bytes), n);
       });
     } else {
       Vec lost[group.kSize] = {};  // Kahan's: the head's window is a whole image
       for_box(box, grid, cursor.image, [&](Index pixel, Index, Index, Index) DK_LAMBDA {
         group.each([&](int v, Index c, auto n) DK_LAMBDA {
-          const Vec term = relu(affine[v](load(values + pixel * stride + c, n))) - lost[v], sum = result[v] + term;
+          const Vec term = relu(affine[v](load(values + pixel * stride + c, n))) - lost[v],
+                    sum = result[v] + term;
           if (volume > 8) lost[v] = sum < __builtin_inff() ? (sum - result[v]) - term : Vec{};
           result[v] = sum;
         });
@@ -89,14 +100,16 @@ DK_NOINLINE void pool_group(const PoolCall& call, const Activation& activation, 
       group.each([&](int v, Index, auto) DK_LAMBDA { result[v] /= volume; });
     }
     typed(call.pooled.data, call.pooled.dtype, [&](auto* out) DK_LAMBDA {
-      group.each([&](int v, Index c, auto n) DK_LAMBDA { store(out + row * call.pooled.stride + c, result[v], n); });
+      group.each([&](int v, Index c, auto n)
+                     DK_LAMBDA { store(out + row * call.pooled.stride + c, result[v], n); });
     });
   }
 }
 
 inline Index pool(const PoolCall& call) {
   const Index channels = call.x.columns;
-  const Split split(call.host.threads, pixels_of(pooled_grid(call.grid, call.window)), ceil_div(channels, kPanel), 1, 0);
+  const Split split(call.host.threads, pixels_of(pooled_grid(call.grid, call.window)),
+                    ceil_div(channels, kPanel), 1, 0);
   Arena arena(call.host);
   Activation activation(arena, call.norm, channels);
   if (!arena.fits()) return arena.used();
@@ -110,8 +123,10 @@ inline Index pool(const PoolCall& call) {
       for (Index first = rows.first; first < rows.last; first += step) {
         const Range some{first, lesser(first + step, rows.last)};
         for_groups(panels.first * kPanel, lesser(panels.last * kPanel, channels), [&](auto group) {
-          if (call.window.maximum) pool_group<true>(call, activation, group, values, some);
-          else pool_group<false>(call, activation, group, values, some);
+          if (call.window.maximum)
+            pool_group<true>(call, activation, group, values, some);
+          else
+            pool_group<false>(call, activation, group, values, some);
         });
       }
     });
@@ -120,8 +135,10 @@ inline Index pool(const PoolCall& call) {
 }
 
 DK_INLINE void prefetch_row(const Matrix& matrix, Index row) {
-  const char* first = static_cast<const char*>(matrix.data) + row * matrix.stride * size_of(matrix.dtype);
-  for (Index at = 0; at < matrix.columns * size_of(matrix.dtype); at += 64) __builtin_prefetch(first + at, 0, 2);
+  const char* first =
+      static_cast<const char*>(matrix.data) + row * matrix.stride * size_of(matrix.dtype);
+  for (Index at = 0; at < matrix.columns * size_of(matrix.dtype); at += 64)
+    __builtin_prefetch(first + at, 0, 2);
 }
 
 inline Index pool_backward(const PoolBackwardCall& backward) {
@@ -131,15 +148,11 @@ inline Index pool_backward(const PoolBackwardCall& backward) {
   const Grid grid = call.grid, pooled = pooled_grid(grid, window);
   const Index channels = call.x.columns, stride = scratch_stride(channels);
   const float share_of_each = 1 / float(window.size[0] * window.size[1] * window.size[2]);
-  struct Scratch {
-    float* tile;
-    Scratch(Arena& arena, Index stride) : tile(arena.take<float>(kRows * stride)) {}
-  };
   const Split split(call.host.threads, pixels_of(grid), 1, 0, 0);
   Arena arena(call.host);
   Activation activation(arena, call.norm, channels);
   Drain* drains = arena.take_each<Drain>(split.tasks(), channels);
-  const Scratch* scratch = arena.take_each<Scratch>(split.tasks(), stride);
+  const Floats* tiles = arena.take_each<Floats>(split.tasks(), kRows * stride);
   Range* covering[3];  // for each axis and coordinate, the windows that hold it
   for (int axis = 0; axis < 3; ++axis) covering[axis] = arena.take<Range>(grid.size[axis]);
   if (!arena.fits()) return arena.used();
@@ -147,13 +160,14 @@ inline Index pool_backward(const PoolBackwardCall& backward) {
   for (int axis = 0; axis < 3; ++axis) {
     for (Index at = 0; at < grid.size[axis]; ++at) {
       const Index padded = at + window.padding[axis], step = window.stride[axis];
-      covering[axis][at] = {ceil_div(greater(padded - window.size[axis] + 1, 0), step), lesser(padded / step + 1, pooled.size[axis])};
+      covering[axis][at] = {ceil_div(greater(padded - window.size[axis] + 1, 0), step),
+                            lesser(padded / step + 1, pooled.size[axis])};
     }
   }
 
   parallel(split.tasks(), [&](Index task) {
     const Range rows = split.rows_of(task);
-    float* tile = scratch[task].tile;
+    float* tile = tiles[task].data;
     Cursor cursor(grid.size, rows.first);
     drains[task].clear();
     for (Index first = rows.first; first < rows.last; first += kRows) {
@@ -167,24 +181,33 @@ inline Index pool_backward(const PoolBackwardCall& backward) {
           pixels[i] = first + i;
           for (Index c = 0; c < channels; c += kLanes) store(g + c, Vec{});
           for_box(box, pooled, cursor.image, [&](Index row, Index z, Index y, Index x) DK_LAMBDA {
-            const auto within = [&](int axis, Index index) { return at[axis] + window.padding[axis] - index * window.stride[axis]; };
-            const int place = int((within(0, z) * window.size[1] + within(1, y)) * window.size[2] + within(2, x));
+            const auto within = [&](int axis, Index index) {
+              return at[axis] + window.padding[axis] - index * window.stride[axis];
+            };
+            const int place =
+                int((within(0, z) * window.size[1] + within(1, y)) * window.size[2] + within(2, x));
             const auto* from = dy + row * call.pooled.stride;
             const std::uint8_t* argmax = window.maximum ? call.argmax + row * channels : nullptr;
             for_vectors(0, channels, [&](Index c, auto n) DK_LAMBDA {
               const Vec upstream = load(from + c, n);
-              if (argmax) store(g + c, load(g + c) + (zero_extend(read_lanes<Bytes>(argmax + c, n)) == place ? upstream : Vec{}));
-              else store(g + c, upstream * share_of_each);
+              if (argmax)
+                store(g + c, load(g + c) + (zero_extend(read_lanes<Bytes>(argmax + c, n)) == place
+                                                ? upstream
+                                                : Vec{}));
+              else
+                store(g + c, upstream * share_of_each);
             });
           });
           prefetch_row(call.x, first + i);
           prefetch_row(backward.sink.partial, first + i);
         }
       });
-      drains[task].write({tile, stride, pixels, count, 0}, {0, channels}, call.x, activation, backward.sink);
+      drains[task].write({tile, stride, pixels, count, 0}, {0, channels}, call.x, activation,
+                         backward.sink);
     }
   });
-  Drain::finish(drains, split.tasks(), 1, {0, channels}, pixels_of(grid), activation, backward.sink);
+  Drain::finish(drains, split.tasks(), 1, {0, channels}, pixels_of(grid), activation,
+                backward.sink);
   return 0;
 }
 

@@ -13,7 +13,8 @@ namespace {
 class Ring {
  public:
   Ring(Arena& arena, Index capacity, Index words)
-      : capacity_(capacity), stride_(scratch_stride(words)),
+      : capacity_(capacity),
+        stride_(scratch_stride(words)),
         rows_(arena.take<float>((capacity + 1) * stride_)) {}
 
   void clear() {
@@ -21,7 +22,8 @@ class Ring {
     next_ = 0, origin_ = 0;
   }
 
-  // Makes `wanted` available, calling fill(pixels, first row) for new ones. Ranges only move forward.
+  // Makes `wanted` available, calling fill(pixels, first row) for new ones. Ranges only move
+  // forward.
   template <class Fill>
   DK_INLINE void cover(Range wanted, Fill fill) {
     if (next_ <= wanted.first) next_ = origin_ = wanted.first;
@@ -52,8 +54,12 @@ struct Geometry {
   Index side[3], taps, halo;
 
   Geometry(const Grid& grid, const Weight& weight)
-      : depth(grid.size[0]), height(grid.size[1]), width(grid.size[2]), pixels(pixels_of(grid)),
-        side{weight.side[0], weight.side[1], weight.side[2]}, taps(side[0] * side[1] * side[2]),
+      : depth(grid.size[0]),
+        height(grid.size[1]),
+        width(grid.size[2]),
+        pixels(pixels_of(grid)),
+        side{weight.side[0], weight.side[1], weight.side[2]},
+        taps(side[0] * side[1] * side[2]),
         halo((side[0] / 2 * height + side[1] / 2) * width + side[2] / 2) {}
 
   Range with_halo(Index first, Index last) const {
@@ -81,7 +87,8 @@ struct Direct : Geometry {
     for (Index i = 0; i < count; ++i) places[i] = chunk.first + i;
     if (!table) return;
     unsigned char edges[kChunk] = {};  // two bits an axis: first, last
-    Index x = chunk.first % width, y = chunk.first / width % height, z = chunk.first / width / height % depth;
+    Index x = chunk.first % width, y = chunk.first / width % height,
+          z = chunk.first / width / height % depth;
     for (Index i = 0; taps > 1 && i < count; ++i) {
       edges[i] = (x == 0) | (x == width - 1) << 1 | (y == 0) << 2 | (y == height - 1) << 3 |
                  (z == 0) << 4 | (z == depth - 1) << 5;
@@ -93,9 +100,11 @@ struct Direct : Geometry {
     for (Index dz = -(side[0] / 2); dz <= side[0] / 2; ++dz) {
       for (Index dy = -(side[1] / 2); dy <= side[1] / 2; ++dy) {
         for (Index dx = -(side[2] / 2); dx <= side[2] / 2; ++dx, table += kChunk) {
-          const int outside = (dx < 0) | (dx > 0) << 1 | (dy < 0) << 2 | (dy > 0) << 3 | (dz < 0) << 4 | (dz > 0) << 5;
+          const int outside = (dx < 0) | (dx > 0) << 1 | (dy < 0) << 2 | (dy > 0) << 3 |
+                              (dz < 0) << 4 | (dz > 0) << 5;
           const Index first = chunk.first + (dz * height + dy) * width + dx;
-          for (Index i = 0; i < count; ++i) table[i] = edges[i] & outside ? rows.zeros() : rows.row(first + i);
+          for (Index i = 0; i < count; ++i)
+            table[i] = edges[i] & outside ? rows.zeros() : rows.row(first + i);
         }
       }
     }
@@ -129,28 +138,36 @@ struct Winograd : Geometry {
   Range written(Range chunk) const {
     return {corner(chunk.first), lesser(corner(chunk.last - 1) + width + 2, pixels)};
   }
-  Range read(Range chunk) const { return with_halo(corner(chunk.first), corner(chunk.last - 1) + width + 2); }
-  Index ring_rows() const { return lesser(2 * kChunk + (kChunk / across + 2) * width + 2 + 2 * halo, pixels); }
+  Range read(Range chunk) const {
+    return with_halo(corner(chunk.first), corner(chunk.last - 1) + width + 2);
+  }
+  Index ring_rows() const {
+    return lesser(2 * kChunk + (kChunk / across + 2) * width + 2 + 2 * halo, pixels);
+  }
 
   // Lists each item's four pixels (-1 outside the image), and its patches' rows as
   // table[(segment * kChunk + item) * 16 + place].
   void locate(Range chunk, const Ring& ring, const float** table, Index* places) const {
     const Ring rows = ring;
-    Index x = chunk.first % across * 2, y = chunk.first / across % down * 2, plane = chunk.first / across / down;
+    Index x = chunk.first % across * 2, y = chunk.first / across % down * 2,
+          plane = chunk.first / across / down;
     Index z = plane % depth;
     for (Index i = 0; i < chunk.size(); ++i) {
       const Index first = (plane * height + y) * width + x;
       const bool has_x[4] = {x > 0, true, x + 1 < width, x + 2 < width};
       const bool has_y[4] = {y > 0, true, y + 1 < height, y + 2 < height};
       for (Index p = 0; p < 4; ++p) {
-        places[4 * i + p] = has_y[1 + p / 2] && has_x[1 + p % 2] ? first + p / 2 * width + p % 2 : -1;
+        places[4 * i + p] =
+            has_y[1 + p / 2] && has_x[1 + p % 2] ? first + p / 2 * width + p % 2 : -1;
       }
       for (Index segment = 0; segment < segments; ++segment) {
         const Index dz = segment - segments / 2;
         const bool has_z = z + dz >= 0 && z + dz < depth;
-        DK_UNROLL for (Index p = 0; p < 16; ++p) {
+        DK_UNROLL
+        for (Index p = 0; p < 16; ++p) {
           const Index pixel = first + (dz * height + p / 4 - 1) * width + p % 4 - 1;
-          table[(segment * kChunk + i) * 16 + p] = has_z && has_y[p / 4] && has_x[p % 4] ? rows.row(pixel) : rows.zeros();
+          table[(segment * kChunk + i) * 16 + p] =
+              has_z && has_y[p / 4] && has_x[p % 4] ? rows.row(pixel) : rows.zeros();
         }
       }
       if ((x += 2) < width) continue;
@@ -163,13 +180,16 @@ struct Winograd : Geometry {
   template <int In, int Out, class Map>
   static DK_INLINE void both_axes(const Vec* in, Vec* out, Map map) {
     Vec half[In * Out];
-    DK_UNROLL for (int row = 0; row < In; ++row) map(in + row * In, half + row * Out, 1);
-    DK_UNROLL for (int column = 0; column < Out; ++column) map(half + column, out + column, Out);
+    DK_UNROLL
+    for (int row = 0; row < In; ++row) map(in + row * In, half + row * Out, 1);
+    DK_UNROLL
+    for (int column = 0; column < Out; ++column) map(half + column, out + column, Out);
   }
 
   static DK_INLINE void transform_input(const Vec* patch, Vec* out) {
     both_axes<4, 4>(patch, out, [](const Vec* d, Vec* v, int s) DK_LAMBDA {
-      v[0] = d[0] - d[2 * s], v[s] = d[s] + d[2 * s], v[2 * s] = d[2 * s] - d[s], v[3 * s] = d[3 * s] - d[s];
+      v[0] = d[0] - d[2 * s], v[s] = d[s] + d[2 * s], v[2 * s] = d[2 * s] - d[s],
+      v[3 * s] = d[3 * s] - d[s];
     });
   }
 
@@ -191,7 +211,8 @@ struct Winograd : Geometry {
   static DK_INLINE void transform_weight(const Vec* taps, Vec* out) {
     both_axes<3, 4>(taps, out, [](const Vec* g, Vec* u, int s) DK_LAMBDA {
       const Vec ends = g[0] + g[2 * s];
-      u[0] = g[0], u[s] = (ends + g[s]) * 0.5f, u[2 * s] = (ends - g[s]) * 0.5f, u[3 * s] = g[2 * s];
+      u[0] = g[0], u[s] = (ends + g[s]) * 0.5f, u[2 * s] = (ends - g[s]) * 0.5f,
+      u[3 * s] = g[2 * s];
     });
   }
 
@@ -203,12 +224,15 @@ struct Winograd : Geometry {
   }
 
   // out[position * pitch + c] = the transform of the patch's columns [first, first + count).
-  static DK_NOINLINE void transform_rows(const float* const* patch, Index first, Index count, float* out, Index pitch) {
+  static DK_NOINLINE void transform_rows(const float* const* patch, Index first, Index count,
+                                         float* out, Index pitch) {
     for (Index c = 0; c < count; c += kLanes) {
       Vec d[16], v[16];
-      DK_UNROLL for (int p = 0; p < 16; ++p) d[p] = load(patch[p] + first + c);
+      DK_UNROLL
+      for (int p = 0; p < 16; ++p) d[p] = load(patch[p] + first + c);
       transform_input(d, v);
-      DK_UNROLL for (int p = 0; p < 16; ++p) store(out + p * pitch + c, v[p]);
+      DK_UNROLL
+      for (int p = 0; p < 16; ++p) store(out + p * pitch + c, v[p]);
     }
   }
 
@@ -226,9 +250,11 @@ struct Winograd : Geometry {
       }
       for (Index c = 0; c < width; c += kLanes) {
         Vec m[16], y[4];
-        DK_UNROLL for (int p = 0; p < 16; ++p) m[p] = load(products + p * pitch + i * width + c);
+        DK_UNROLL
+        for (int p = 0; p < 16; ++p) m[p] = load(products + p * pitch + i * width + c);
         transform_output(m, y);
-        DK_UNROLL for (int p = 0; p < 4; ++p) store(to[p] + c, y[p]);
+        DK_UNROLL
+        for (int p = 0; p < 4; ++p) store(to[p] + c, y[p]);
       }
     }
     return rows;
@@ -237,7 +263,8 @@ struct Winograd : Geometry {
 
 // The next chunk of a task's items. Chunks are equal, so that none is too short to be efficient.
 inline Range chunk_after(Index first, Index last, Index most) {
-  return {first, first < last ? first + ceil_div(last - first, ceil_div(last - first, most)) : first};
+  return {first,
+          first < last ? first + ceil_div(last - first, ceil_div(last - first, most)) : first};
 }
 
 }  // namespace

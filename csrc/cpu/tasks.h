@@ -21,8 +21,10 @@ void parallel(Index tasks, Body body) {
     FlushDenormals flush;
     for (Index task = first; task < last; ++task) (*static_cast<Body*>(context))(task);
   };
-  if (tasks == 1) range(0, 1, &body);
-  else parallel_for(0, tasks, 1, range, &body);
+  if (tasks == 1)
+    range(0, 1, &body);
+  else
+    parallel_for(0, tasks, 1, range, &body);
 }
 
 // As above, but each of `workers` takes the next task when it is free: body(task, worker).
@@ -30,7 +32,8 @@ template <class Body>
 void parallel(Index tasks, Index workers, Body body) {
   Index next = workers;
   parallel(workers, [&](Index worker) {
-    for (Index task = worker; task < tasks; task = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) body(task, worker);
+    for (Index task = worker; task < tasks; task = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED))
+      body(task, worker);
   });
 }
 
@@ -117,6 +120,12 @@ constexpr Index scratch_stride(Index words) {
   const Index padded = round_up(words, kLanes);
   return padded % 128 == 0 ? padded + 16 : padded;
 }
+
+// The scratch of a task that needs only one array.
+struct Floats {
+  float* data;
+  Floats(Arena& arena, Index count) : data(arena.take<float>(count)) {}
+};
 
 inline Index pixels_of(const Grid& grid) {
   return grid.batch * grid.size[0] * grid.size[1] * grid.size[2];

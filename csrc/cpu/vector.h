@@ -72,15 +72,19 @@ DK_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
 
 DK_INLINE Doubles widened(Vec v) {
 #if defined(__AVX512F__)
-  return {{_mm512_cvtps_pd(_mm512_castps512_ps256(v)), _mm512_cvtps_pd(_mm512_extractf32x8_ps(v, 1))}};
+  return {
+      {_mm512_cvtps_pd(_mm512_castps512_ps256(v)), _mm512_cvtps_pd(_mm512_extractf32x8_ps(v, 1))}};
 #elif defined(__AVX2__)
-  return {{_mm256_cvtps_pd(_mm256_castps256_ps128(v)), _mm256_cvtps_pd(_mm256_extractf128_ps(v, 1))}};
+  return {
+      {_mm256_cvtps_pd(_mm256_castps256_ps128(v)), _mm256_cvtps_pd(_mm256_extractf128_ps(v, 1))}};
 #else
   return {{Doubles::Half{v[0], v[1]}, Doubles::Half{v[2], v[3]}}};
 #endif
 }
 
-DK_INLINE double lane(const Doubles* all, Index at) { return reinterpret_cast<const double*>(all)[at]; }
+DK_INLINE double lane(const Doubles* all, Index at) {
+  return reinterpret_cast<const double*>(all)[at];
+}
 
 // NaN passes, as in PyTorch.
 DK_INLINE Vec relu(Vec x) {
@@ -119,9 +123,11 @@ DK_INLINE V read_lanes(const void* from, int count) {
 #else
 #if defined(__AVX2__)
   const int* words = static_cast<const int*>(from);
-  if constexpr (sizeof(V) == 32) return (V)_mm256_maskload_epi32(words, (__m256i)first_lanes(count));
+  if constexpr (sizeof(V) == 32)
+    return (V)_mm256_maskload_epi32(words, (__m256i)first_lanes(count));
   if constexpr (sizeof(V) == 16) {
-    if (count % 2 == 0) return (V)_mm_maskload_epi32(words, _mm256_castsi256_si128((__m256i)first_lanes(count / 2)));
+    if (count % 2 == 0)
+      return (V)_mm_maskload_epi32(words, _mm256_castsi256_si128((__m256i)first_lanes(count / 2)));
   }
 #endif
   V v{};
@@ -144,9 +150,12 @@ DK_INLINE void write_lanes(void* to, V v, int count) {
   if constexpr (sizeof(V) == 16) _mm_mask_storeu_epi8(to, mask, (__m128i)v);
 #else
   // Half a vector is the usual remainder, and AVX2's masked stores are slow on AMD's cores.
-  if (count == kLanes) std::memcpy(to, &v, sizeof v);
-  else if (count == kLanes / 2) std::memcpy(to, &v, sizeof v / 2);
-  else std::memcpy(to, &v, count * sizeof v[0]);
+  if (count == kLanes)
+    std::memcpy(to, &v, sizeof v);
+  else if (count == kLanes / 2)
+    std::memcpy(to, &v, sizeof v / 2);
+  else
+    std::memcpy(to, &v, count * sizeof v[0]);
 #endif
 }
 
@@ -252,7 +261,8 @@ struct Group {
   // Calls body(vector, column, count) for each.
   template <class Body>
   DK_INLINE void each(Body body) const {
-    DK_UNROLL for (int v = 0; v < Size - 1; ++v) body(v, first + v * kLanes, Full{});
+    DK_UNROLL
+    for (int v = 0; v < Size - 1; ++v) body(v, first + v * kLanes, Full{});
     body(Size - 1, first + (Size - 1) * kLanes, last_count);
   }
 };
@@ -261,20 +271,26 @@ struct Group {
 template <int Size = kPanelVectors, class Body>
 DK_INLINE void for_groups(Index first, Index last, Body body) {
   if constexpr (Size == kPanelVectors) {
-    for (; first + Size * kLanes <= last; first += Size * kLanes) body(Group<Size, Full>{first, {}});
+    for (; first + Size * kLanes <= last; first += Size * kLanes)
+      body(Group<Size, Full>{first, {}});
   }
   const Index rest = last - first - (Size - 1) * kLanes;
-  if (rest > 0) body(Group<Size, int>{first, int(rest)});
-  else if constexpr (Size > 1) for_groups<Size - 1>(first, last, body);
+  if (rest > 0)
+    body(Group<Size, int>{first, int(rest)});
+  else if constexpr (Size > 1)
+    for_groups<Size - 1>(first, last, body);
 }
 
 // Calls body with `data` as a pointer to its storage type.
 template <class Body>
 DK_INLINE void typed(const void* data, Dtype dtype, Body body) {
   void* raw = const_cast<void*>(data);
-  if (dtype == kFloat32) body(static_cast<float*>(raw));
-  else if (dtype == kBfloat16) body(static_cast<Bfloat16*>(raw));
-  else body(static_cast<Float16*>(raw));
+  if (dtype == kFloat32)
+    body(static_cast<float*>(raw));
+  else if (dtype == kBfloat16)
+    body(static_cast<Bfloat16*>(raw));
+  else
+    body(static_cast<Float16*>(raw));
 }
 
 constexpr Index size_of(Dtype dtype) { return dtype == kFloat32 ? 4 : 2; }
@@ -299,8 +315,9 @@ template <int Half>
 DK_INLINE Vec zip(Vec a, Vec b) {
   constexpr int h = Half * kLanes / 2, n = kLanes;
 #if defined(__AVX512F__)
-#define DK_ZIP_ORDER h, h + n, h + 1, h + 1 + n, h + 2, h + 2 + n, h + 3, h + 3 + n, h + 4, \
-    h + 4 + n, h + 5, h + 5 + n, h + 6, h + 6 + n, h + 7, h + 7 + n
+#define DK_ZIP_ORDER                                                                       \
+  h, h + n, h + 1, h + 1 + n, h + 2, h + 2 + n, h + 3, h + 3 + n, h + 4, h + 4 + n, h + 5, \
+      h + 5 + n, h + 6, h + 6 + n, h + 7, h + 7 + n
 #elif defined(__AVX2__)
 #define DK_ZIP_ORDER h, h + n, h + 1, h + 1 + n, h + 2, h + 2 + n, h + 3, h + 3 + n
 #else
@@ -318,18 +335,24 @@ template <class T>
 DK_INLINE void load_transposed(const T* from, Index stride, int rows, int columns, Vec* block) {
   Vec a[kLanes], b[kLanes];
   if (rows == kLanes && columns == kLanes) {
-    DK_UNROLL for (int i = 0; i < kLanes; ++i) a[i] = load(from + i * stride);
+    DK_UNROLL
+    for (int i = 0; i < kLanes; ++i) a[i] = load(from + i * stride);
   } else {
-    DK_UNROLL for (int i = 0; i < kLanes; ++i) a[i] = i < rows ? load(from + i * stride, columns) : Vec{};
+    DK_UNROLL
+    for (int i = 0; i < kLanes; ++i) a[i] = i < rows ? load(from + i * stride, columns) : Vec{};
   }
-  DK_UNROLL for (int round = 1; round < kLanes; round *= 2) {
-    DK_UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+  DK_UNROLL
+  for (int round = 1; round < kLanes; round *= 2) {
+    DK_UNROLL
+    for (int i = 0; i < kLanes / 2; ++i) {
       b[2 * i] = zip<0>(a[i], a[i + kLanes / 2]);
       b[2 * i + 1] = zip<1>(a[i], a[i + kLanes / 2]);
     }
-    DK_UNROLL for (int i = 0; i < kLanes; ++i) a[i] = b[i];
+    DK_UNROLL
+    for (int i = 0; i < kLanes; ++i) a[i] = b[i];
   }
-  DK_UNROLL for (int i = 0; i < kLanes; ++i) block[i] = a[i];
+  DK_UNROLL
+  for (int i = 0; i < kLanes; ++i) block[i] = a[i];
 }
 
 // The operands of a product are 32-bit words, each with kPack consecutive terms of its sum.
@@ -344,9 +367,12 @@ struct FloatOperands {
 struct Bfloat16Operands {
   using Element = Bfloat16;
   static constexpr int kPack = 2;
-  static DK_INLINE Vec word(const Vec* terms) { return interleave((__m512i)_mm512_cvtne2ps_pbh(terms[1], terms[0])); }
+  static DK_INLINE Vec word(const Vec* terms) {
+    return interleave((__m512i)_mm512_cvtne2ps_pbh(terms[1], terms[0]));
+  }
   static DK_INLINE Vec word(Shorts first, Shorts second) {
-    return interleave(_mm512_inserti64x4(_mm512_castsi256_si512((__m256i)first), (__m256i)second, 1));
+    return interleave(
+        _mm512_inserti64x4(_mm512_castsi256_si512((__m256i)first), (__m256i)second, 1));
   }
   static DK_INLINE Vec interleave(__m512i halves) {
     typedef std::uint16_t Order __attribute__((vector_size(64)));

@@ -7,7 +7,9 @@
 
 namespace {
 
-const char* describe(cudaError_t error) { return error == cudaSuccess ? nullptr : cudaGetErrorString(error); }
+const char* describe(cudaError_t error) {
+  return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
+}
 
 }  // namespace
 
@@ -23,11 +25,13 @@ DK_EXPORT const char* dk_probe(int device) {
 }
 
 // Python has made `device` current; this library's own copy of the runtime is told so too.
-DK_EXPORT const char* dk_copy(dk::Operation operation, const void* packed, int device, void* stream) {
+DK_EXPORT const char* dk_copy(dk::Operation operation, const void* packed, int device,
+                              void* stream) {
   if (const char* error = describe(cudaSetDevice(device))) return error;
   dk::Copy copy;
   std::memcpy(&copy, packed, sizeof copy);
   const dk::CopyKernel kernel = dk::kernel_for(operation, copy.matrix.dtype);
-  kernel<<<unsigned(dk::blocks_for(copy)), dim3(dk::kTile, dk::kWarps), 0, static_cast<cudaStream_t>(stream)>>>(copy);
+  kernel<<<unsigned(dk::blocks_for(copy)), dim3(dk::kTile, dk::kWarps), 0,
+           static_cast<cudaStream_t>(stream)>>>(copy);
   return describe(cudaGetLastError());
 }

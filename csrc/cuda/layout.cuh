@@ -24,7 +24,8 @@ struct Share {
   Index first_channel, run, first_row, last_row;
 
   __device__ explicit Share(const Copy& copy) {
-    const Index across = (copy.matrix.columns + kTile - 1) / kTile, rows = copy.features.batch * copy.features.pixels;
+    const Index across = (copy.matrix.columns + kTile - 1) / kTile,
+                rows = copy.features.batch * copy.features.pixels;
     first_channel = blockIdx.x % across * kTile;
     run = blockIdx.x / across;
     first_row = run * copy.rows_per_block;
@@ -38,14 +39,17 @@ __device__ void for_features(const Copy& copy, const Share& share, Index row, Mo
   const Features& features = copy.features;
   const bool along_channels = features.channel_stride == 1;
   const auto offset_of = [&](Index at) {
-    return at / features.pixels * features.batch_stride + at % features.pixels * features.pixel_stride;
+    return at / features.pixels * features.batch_stride +
+           at % features.pixels * features.pixel_stride;
   };
   const Index own = offset_of(row + threadIdx.x);
   const bool evenly_spaced = features.batch_stride == features.pixels * features.pixel_stride;
   for (int other = threadIdx.y; other < kTile; other += kWarps) {
     const int r = along_channels ? other : threadIdx.x, c = along_channels ? threadIdx.x : other;
     if (row + r >= share.last_row || share.first_channel + c >= copy.matrix.columns) continue;
-    const Index pixel = !along_channels ? own : evenly_spaced ? (row + r) * features.pixel_stride : offset_of(row + r);
+    const Index pixel = !along_channels ? own
+                        : evenly_spaced ? (row + r) * features.pixel_stride
+                                        : offset_of(row + r);
     move(r, c, pixel + (share.first_channel + c) * features.channel_stride);
   }
 }
@@ -61,7 +65,8 @@ __global__ void __launch_bounds__(kTile* kWarps) append_kernel(const Copy copy) 
   // Deviations from a rough mean: plain squares would drown a small spread in a large mean.
   float pivot = 0, sum = 0, squares = 0;
   for (Index row = share.first_row; row < share.last_row; row += kTile) {
-    for_features(copy, share, row, [&](int r, int c, Index at) { tile[r][c] = float(features[at]); });
+    for_features(copy, share, row,
+                 [&](int r, int c, Index at) { tile[r][c] = float(features[at]); });
     __syncthreads();
     if (active && row == share.first_row) {
       const int rows = share.last_row - row < kTile ? int(share.last_row - row) : kTile;
@@ -97,8 +102,10 @@ __global__ void __launch_bounds__(kTile* kWarps) export_kernel(const Copy copy) 
   T* features = static_cast<T*>(copy.features.data);
   const Index channel = share.first_channel + threadIdx.x;
   for (Index row = share.first_row; row < share.last_row; row += kTile) {
-    for (int r = threadIdx.y; channel < copy.matrix.columns && r < kTile && row + r < share.last_row; r += kWarps) {
-      tile[r][threadIdx.x] = float(static_cast<const T*>(copy.matrix.data)[(row + r) * copy.matrix.stride + channel]);
+    for (int r = threadIdx.y;
+         channel < copy.matrix.columns && r < kTile && row + r < share.last_row; r += kWarps) {
+      tile[r][threadIdx.x] =
+          float(static_cast<const T*>(copy.matrix.data)[(row + r) * copy.matrix.stride + channel]);
     }
     __syncthreads();
     for_features(copy, share, row, [&](int r, int c, Index at) { features[at] = T(tile[r][c]); });
@@ -109,14 +116,17 @@ __global__ void __launch_bounds__(kTile* kWarps) export_kernel(const Copy copy) 
 using CopyKernel = void (*)(Copy);
 
 inline CopyKernel kernel_for(Operation operation, Dtype dtype) {
-  const CopyKernel appends[] = {append_kernel<float>, append_kernel<__nv_bfloat16>, append_kernel<__half>};
-  const CopyKernel exports[] = {export_kernel<float>, export_kernel<__nv_bfloat16>, export_kernel<__half>};
+  const CopyKernel appends[] = {append_kernel<float>, append_kernel<__nv_bfloat16>,
+                                append_kernel<__half>};
+  const CopyKernel exports[] = {export_kernel<float>, export_kernel<__nv_bfloat16>,
+                                export_kernel<__half>};
   return (operation == kAppend ? appends : exports)[dtype];
 }
 
 inline Index blocks_for(const Copy& copy) {
   const Index rows = copy.features.batch * copy.features.pixels;
-  return (rows + copy.rows_per_block - 1) / copy.rows_per_block * ((copy.matrix.columns + kTile - 1) / kTile);
+  return (rows + copy.rows_per_block - 1) / copy.rows_per_block *
+         ((copy.matrix.columns + kTile - 1) / kTile);
 }
 
 }  // namespace dk

@@ -76,7 +76,7 @@ def _offering_to_fuse(original: Any) -> Callable[..., Any]:
 
 
 @functools.cache
-def converted_class(kind: type[Converted], original: type[nn.Module]) -> type[Converted]:
+def converted_class(kind: Any, original: Any) -> type[Converted]:
     namespace = {
         "forward": _offering_to_fuse(original.forward),
         "_original": original,
@@ -90,6 +90,6 @@ def converted_class(kind: type[Converted], original: type[nn.Module]) -> type[Co
     )
 
 
-def restore(kind: type[Converted], original: type[nn.Module]) -> Converted:
+def restore(kind: Any, original: Any) -> Converted:
     """Pickles name this function, these kinds and `Recipe`: none may move or change its fields."""
     return object.__new__(converted_class(kind, original))

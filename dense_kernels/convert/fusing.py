@@ -30,7 +30,7 @@ def fuse(model: Model, *, memory_efficient: bool = False) -> Model:
     has_blocks = bool(conversions) or any(isinstance(module, Dense) for module in model.modules())
     _plan_composites(model, conversions, has_blocks)
     for module, (kind, recipe) in conversions.items():
-        module.__class__ = converted_class(kind, type(module))
+        module.__class__ = converted_class(kind, type(module))  # type: ignore[arg-type]
         module.__dict__["_recipe"] = recipe
     for module in model.modules():
         if memory_efficient and isinstance(module, DenseLayer):

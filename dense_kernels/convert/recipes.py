@@ -58,7 +58,7 @@ def _at(module: Any, path: Path) -> Any:
 
 def _step(root: nn.Module, instruction: Instruction) -> Step:
     if isinstance(instruction, Call):
-        return _at(root, instruction.path)  # type: ignore[no-any-return]
+        return _at(root, instruction.path)
     if isinstance(instruction, Drop):
         return Dropout(
             instruction.rate, instruction.in_eval or _at(root, instruction.owner).training

@@ -138,7 +138,9 @@ class CpuKernels:
             self._workspace = (self.empty(1, size, torch.uint8), size)
 
     def empty(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
-        tensor = torch.empty(rows, columns, dtype=dtype, device=self._device)
+        return self.will_fill(torch.empty(rows, columns, dtype=dtype, device=self._device))
+
+    def will_fill(self, tensor: Tensor) -> Tensor:
         if tensor.nbytes > _HUGE_PAGE:
             tape.call(_library().dk_prefer_huge_pages, tensor, tensor.nbytes)
         return tensor

@@ -115,6 +115,9 @@ class Kernels(Protocol):
     def empty(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
         """A new contiguous matrix."""
 
+    def will_fill(self, tensor: Tensor) -> Tensor:
+        """Notes that a new tensor is about to be written whole, and returns it."""
+
     def prepare(self, weights: Sequence[Tensor]) -> Sequence[Tensor]:
         """The same weights, in the dtype and layout that `conv` and `conv_backward` take."""
 

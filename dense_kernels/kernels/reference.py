@@ -79,7 +79,8 @@ def _taps(padded: Tensor, window: Window, pooled: Grid) -> Iterator[Tensor]:
     """For each place in the window, the view of `padded` that the outputs find there."""
     for place in itertools.product(*map(range, window.size)):
         axes = zip(place, window.stride, pooled.sizes, strict=True)
-        yield padded[..., *[slice(at, at + (n - 1) * step + 1, step) for at, step, n in axes]]
+        spans = [slice(at, at + (n - 1) * step + 1, step) for at, step, n in axes]
+        yield padded[slice(None), slice(None), *spans]
 
 
 def _tiles(features: Tensor, window: Window, pooled: Grid) -> Tensor:
@@ -102,6 +103,9 @@ class ReferenceKernels:
 
     def empty(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(rows, columns, dtype=dtype, device=self.device)
+
+    def will_fill(self, tensor: Tensor) -> Tensor:
+        return tensor
 
     def prepare(self, weights: Sequence[Tensor]) -> Sequence[Tensor]:
         return weights

@@ -80,8 +80,8 @@ def clear_relu_inputs(case: Case, precision: Precision) -> None:
 
     def recentre(norm: Any, inputs: tuple[Tensor, ...]) -> None:
         x, batch = inputs[0], norm.training or norm.running_mean is None
-        moments = (None, None) if batch else (norm.running_mean, norm.running_var)
-        y = nn.functional.batch_norm(x, *moments, norm.weight, None, batch, 0.0, norm.eps)
+        mean, var = (None, None) if batch else (norm.running_mean, norm.running_var)
+        y = nn.functional.batch_norm(x, mean, var, norm.weight, None, batch, 0.0, norm.eps)
         values = y.transpose(0, 1).flatten(1).sort().values
         if (count := values.shape[1]) > 1:
             middle = values[:, count // 5 : count - count // 5]

@@ -142,13 +142,15 @@ class Workload:
         if last and len(self.size) > 1:
             model.to(
                 memory_format=(torch.channels_last, torch.channels_last_3d)[len(self.size) - 2]
-            )  # type: ignore[call-overload]
+            )
         return model.requires_grad_(self.mode != "input-gradient")
 
     def step(self, model: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[], Tensor]:
-        """One forward pass and, unless this is inference, one backward pass. No optimiser."""
+        """One forward pass and, unless this is inference, one backward pass. No loss or optimiser."""
         x = x.detach().requires_grad_(self.mode == "input-gradient")
         leaves = [x, *(model.parameters() if isinstance(model, nn.Module) else ())]
+
+        upstream: list[Tensor] = []
 
         def run() -> Tensor:
             with (
@@ -161,7 +163,9 @@ class Workload:
                     f"expected the model to return one tensor, got a {type(y).__name__}"
                 )
             if self.mode != "inference":
-                y.float().square().mean().backward()  # type: ignore[no-untyped-call]
+                if not upstream:  # no loss is timed: on a lone layer it would outweigh the layer
+                    upstream.append(torch.randn_like(y) / y.numel() ** 0.5)
+                y.backward(upstream[0])
                 for leaf in leaves:
                     leaf.grad = None
             return y.detach()

@@ -214,7 +214,8 @@ def train_command(
         typer.Option(
             "--data",
             metavar="DIR",
-            help="Fashion-MNIST, CIFAR-10, CIFAR-100, or train/ and test/ image folders. [default: Debian's Fashion-MNIST, or else scikit-learn's digits]",
+            help="Fashion-MNIST, CIFAR-10, CIFAR-100, or train/ and test/ image folders. "
+            "[default: Debian's Fashion-MNIST, or else scikit-learn's digits]",
         ),
     ] = None,
     epochs: int = 4,

@@ -6,7 +6,7 @@ import functools
 import io
 import warnings
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -99,12 +99,12 @@ class Field:
         if self.work.mode != "inference" or self.work.device != "cpu":
             raise Unsuited("it is compared for inference on a CPU")
         require("onnx", "peers")
-        file = io.BytesIO()
+        file: Any = io.BytesIO()
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
             arguments = (self.work.input().float(),)
             torch.onnx.export(
                 copy.deepcopy(self.stock()).eval(), arguments, file, input_names=["x"], dynamo=False
-            )  # type: ignore[arg-type]
+            )
         return file.getvalue()
 
     def onnxruntime(self) -> Contestant:

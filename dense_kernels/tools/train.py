@@ -101,7 +101,7 @@ class Trainer:
         if self.ranks > 1:
             self.parallel = nn.parallel.DistributedDataParallel(model)
             if not recipe.stock:  # only now, because DDP refuses SyncBatchNorm on a CPU
-                nn.SyncBatchNorm.convert_sync_batchnorm(model)  # type: ignore[no-untyped-call]
+                nn.SyncBatchNorm.convert_sync_batchnorm(model)
         self.optimiser = torch.optim.SGD(
             model.parameters(), recipe.rate, 0.9, weight_decay=1e-4, nesterov=True, foreach=True
         )
@@ -110,7 +110,7 @@ class Trainer:
 
     @staticmethod
     def fetch(dataset: Any, indices: Tensor) -> list[Tensor]:
-        return default_collate([dataset[index] for index in indices.tolist()])  # type: ignore[no-any-return]
+        return default_collate([dataset[index] for index in indices.tolist()])
 
     def logits(self, model: nn.Module, images: Tensor, augmented: bool) -> Tensor:
         x = (images - self.mean) / self.std
@@ -147,7 +147,7 @@ class Trainer:
                 / self.batch
             )
             self.optimiser.zero_grad()
-            self.scaler.scale(share * self.ranks).backward()  # type: ignore[no-untyped-call]
+            self.scaler.scale(share * self.ranks).backward()
             self.scaler.step(self.optimiser)
             self.scaler.update()
             losses.append(self.total(share.detach()))

@@ -70,13 +70,20 @@ def test_frozen_layers_get_no_gradient_and_cost_no_backward(same_as_stock, monke
     assert calls == [False, True]
 
 
-@pytest.mark.parametrize("edit", [
-    lambda norm: norm.eval(),
-    lambda norm: setattr(norm, "momentum", None),
-    lambda norm: setattr(norm, "track_running_stats", False),
-    lambda norm: norm.__init__(norm.num_features, track_running_stats=False, dtype=norm.weight.dtype) or norm.eval(),
-    lambda norm: norm.__init__(norm.num_features, affine=False, dtype=norm.weight.dtype),
-], ids=["eval", "cumulative", "untracked", "no statistics", "not affine"])  # fmt: skip
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda norm: norm.eval(),
+        lambda norm: setattr(norm, "momentum", None),
+        lambda norm: setattr(norm, "track_running_stats", False),
+        lambda norm: (
+            norm.__init__(norm.num_features, track_running_stats=False, dtype=norm.weight.dtype)
+            or norm.eval()
+        ),
+        lambda norm: norm.__init__(norm.num_features, affine=False, dtype=norm.weight.dtype),
+    ],
+    ids=["eval", "cumulative", "untracked", "no statistics", "not affine"],
+)
 def test_batch_norm_options(same_as_stock, edit):
     def use(model, x):
         for norm in norms(model)[::3]:
@@ -116,11 +123,15 @@ def test_inference_mode(same_as_stock):
     same_as_stock(use)
 
 
-@pytest.mark.parametrize("run", [
-    lambda model, x: checkpoint(model.features, x, use_reentrant=False),
-    lambda model, x: checkpoint(model.features, x, use_reentrant=True),
-    lambda model, x: checkpoint_sequential(model.features, 2, x, use_reentrant=False),
-], ids=["non-reentrant", "reentrant", "sequential"])  # fmt: skip
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda model, x: checkpoint(model.features, x, use_reentrant=False),
+        lambda model, x: checkpoint(model.features, x, use_reentrant=True),
+        lambda model, x: checkpoint_sequential(model.features, 2, x, use_reentrant=False),
+    ],
+    ids=["non-reentrant", "reentrant", "sequential"],
+)
 def test_checkpointing(same_as_stock, run):
     def use(model, x):
         run(model, x.requires_grad_()).square().mean().backward()
@@ -289,18 +300,33 @@ def test_calls_from_several_threads(kind):
         torch.testing.assert_close(list(pool.map(run, inputs)), list(map(run, inputs)))
 
 
-@pytest.mark.parametrize("surgery", [
-    lambda m: setattr(m.features, "conv0", nn.Conv2d(3, 16, 5, 2)),
-    lambda m: setattr(m, "classifier", nn.Linear(32, 2)),
-    lambda m: setattr(m.features.transition1, "pool", nn.MaxPool2d(2)),
-    lambda m: setattr(m.features.transition1, "pool", nn.AvgPool2d((1, 2))),
-    lambda m: setattr(m.features.transition1, "pool", nn.AvgPool2d(3, 2, 1)),
-    lambda m: setattr(m.features.transition1.pool, "ceil_mode", True),
-    lambda m: delattr(m.features.transition1, "pool"),
-    lambda m: setattr(m.features, "pool0", nn.Identity()),
-    lambda m: setattr(m, "features", nn.Sequential(*m.features.children())),
-    lambda m: nn.SyncBatchNorm.convert_sync_batchnorm(m).eval(),
-], ids=["conv0", "classifier", "max", "anisotropic", "overlapping", "ceil", "no pool", "no pool0", "new parent", "sync"])  # fmt: skip
+@pytest.mark.parametrize(
+    "surgery",
+    [
+        lambda m: setattr(m.features, "conv0", nn.Conv2d(3, 16, 5, 2)),
+        lambda m: setattr(m, "classifier", nn.Linear(32, 2)),
+        lambda m: setattr(m.features.transition1, "pool", nn.MaxPool2d(2)),
+        lambda m: setattr(m.features.transition1, "pool", nn.AvgPool2d((1, 2))),
+        lambda m: setattr(m.features.transition1, "pool", nn.AvgPool2d(3, 2, 1)),
+        lambda m: setattr(m.features.transition1.pool, "ceil_mode", True),
+        lambda m: delattr(m.features.transition1, "pool"),
+        lambda m: setattr(m.features, "pool0", nn.Identity()),
+        lambda m: setattr(m, "features", nn.Sequential(*m.features.children())),
+        lambda m: nn.SyncBatchNorm.convert_sync_batchnorm(m).eval(),
+    ],
+    ids=[
+        "conv0",
+        "classifier",
+        "max",
+        "anisotropic",
+        "overlapping",
+        "ceil",
+        "no pool",
+        "no pool0",
+        "new parent",
+        "sync",
+    ],
+)
 def test_surgery_around_the_blocks(same_as_stock, surgery):
     def use(model, x):
         surgery(model)

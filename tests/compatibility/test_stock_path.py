@@ -203,7 +203,8 @@ def test_export_trace_and_script_load_without_this_package(kind, tmp_path):
 import sys, torch
 sys.modules["dense_kernels"] = None
 x, y = torch.load("expected.pt")
-for model in [torch.export.load(f"{n}.pt2").module() for n in ("loose", "strict")] + [torch.jit.load(f"{n}.pt") for n in ("traced", "scripted")]:
+exported = [torch.export.load(f"{n}.pt2").module() for n in ("loose", "strict")]
+for model in exported + [torch.jit.load(f"{n}.pt") for n in ("traced", "scripted")]:
     torch.testing.assert_close(model(x), y)
 """
     python("-c", script, cwd=tmp_path)

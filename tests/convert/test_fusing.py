@@ -234,17 +234,35 @@ class Doubling(torchvision.models.densenet._DenseBlock):
         return super().forward(x) * 2
 
 
-@pytest.mark.parametrize(("make", "reason"), [
-    (lambda: Doubling(2, 8, 2, 4, 0), "uses mul"),
-    (_with_group_norm, "GroupNorm"),
-    (lambda: monai.networks.nets.densenet._DenseBlock(2, 2, 8, 2, 4, 0, act="gelu"), "GELU"),
-    (lambda: monai.networks.nets.densenet._DenseBlock(2, 2, 8, 2, 4, 0, norm="instance"), "InstanceNorm2d"),
-    (_layer(_storing), "stores something"),
-    (_layer(lambda self, x: torch.cat([x, self.new(x)], 1) if x.shape[2] > 2 else x), "uses shape"),
-    (_layer(lambda self, x: torch.cat([x, self.new(x)], 1) if random.random() < 2 else x), "random numbers"),
-    (_layer(lambda self, x: torch.cat([x, self.new(x)][:: 1 if self.training else -1], 1)), "differs between training"),
-    (lambda: nn.Sequential(tutorials.Layer(8, 6), tutorials.Layer(14, 6, new_first=True)), "one order"),
-])  # fmt: skip
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: Doubling(2, 8, 2, 4, 0), "uses mul"),
+        (_with_group_norm, "GroupNorm"),
+        (lambda: monai.networks.nets.densenet._DenseBlock(2, 2, 8, 2, 4, 0, act="gelu"), "GELU"),
+        (
+            lambda: monai.networks.nets.densenet._DenseBlock(2, 2, 8, 2, 4, 0, norm="instance"),
+            "InstanceNorm2d",
+        ),
+        (_layer(_storing), "stores something"),
+        (
+            _layer(lambda self, x: torch.cat([x, self.new(x)], 1) if x.shape[2] > 2 else x),
+            "uses shape",
+        ),
+        (
+            _layer(lambda self, x: torch.cat([x, self.new(x)], 1) if random.random() < 2 else x),
+            "random numbers",
+        ),
+        (
+            _layer(lambda self, x: torch.cat([x, self.new(x)][:: 1 if self.training else -1], 1)),
+            "differs between training",
+        ),
+        (
+            lambda: nn.Sequential(tutorials.Layer(8, 6), tutorials.Layer(14, 6, new_first=True)),
+            "one order",
+        ),
+    ],
+)
 def test_what_cannot_be_established_is_left_alone_with_the_reason(make, reason):
     block = make()
     classes = [type(module) for module in block.modules()]

@@ -29,11 +29,15 @@ def trials(draw, most_inputs=200, most_outputs=70, longest=(150, 17, 7)):
     sides = tuple(side or draw(st.sampled_from([1, 3])) for _ in range(axes))
     size = tuple(draw(st.integers(1, min(n, 3))) for n in sizes)
     stride = tuple(draw(st.integers(1, 3)) for _ in size)
-    window = draw(st.sampled_from([
-        Window(False, size, size, (0,) * axes),
-        Window(False, sizes, sizes, (0,) * axes),
-        Window(True, size, stride, tuple(k // 2 for k in size)),
-    ]))  # fmt: skip
+    window = draw(
+        st.sampled_from(
+            [
+                Window(False, size, size, (0,) * axes),
+                Window(False, sizes, sizes, (0,) * axes),
+                Window(True, size, stride, tuple(k // 2 for k in size)),
+            ]
+        )
+    )
     flags = {
         name: draw(st.booleans())
         for name in (

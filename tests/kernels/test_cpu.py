@@ -32,7 +32,7 @@ def test_the_floating_point_mode_is_left_alone():
 
 def test_an_unknown_level_is_refused(monkeypatch):
     monkeypatch.setenv("DENSE_KERNELS_CPU_LEVEL", "sse9")
-    with pytest.raises(ValueError, match="avx2.*sse9"):
+    with pytest.raises(ValueError, match=r"avx2.*sse9"):
         dk.BNReLUConv(3, 4)(images())
 
 

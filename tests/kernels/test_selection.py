@@ -16,7 +16,12 @@ DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else CPU
 
 def test_import_needs_neither_triton_nor_plotting():
     heavy = "triton", "matplotlib", "torchvision", "torch._dynamo", "rich"
-    script = f"import sys, torch, dense_kernels as dk\nfor _ in range(3): dk.DenseBlock(1, 4, 1, 4)(torch.ones(2, 4, 2, 2)).sum().backward()\nprint([m for m in {heavy} if m in sys.modules])"
+    script = f"""
+import sys, torch, dense_kernels as dk
+for _ in range(3):
+    dk.DenseBlock(1, 4, 1, 4)(torch.ones(2, 4, 2, 2)).sum().backward()
+print([m for m in {heavy} if m in sys.modules])
+"""
     assert python("-c", script).stdout.strip() == "[]"
 
 
@@ -65,5 +70,5 @@ def test_a_kernel_that_fails_to_compile_mid_step_hands_over_to_the_reference(mon
 
 
 def test_an_unknown_backend_is_refused():
-    with pytest.raises(ValueError, match="cpu, triton, reference.*'cuda'"), dk.use_backend("cuda"):
+    with pytest.raises(ValueError, match=r"cpu, triton, reference.*'cuda'"), dk.use_backend("cuda"):
         pass

@@ -16,11 +16,14 @@ def _with_bias():
 
 
 @pytest.mark.parametrize("device", ["cpu", "triton"], indirect=True)
-@pytest.mark.parametrize("make", [
-    lambda: dk.DenseNet(4, (1, 1), 8, 2, num_classes=3, in_channels=8),
-    lambda: dk.DenseBlock(2, 8, 1, 4, 0.3, True, paper_dropout=True),
-    _with_bias,
-])  # fmt: skip
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: dk.DenseNet(4, (1, 1), 8, 2, num_classes=3, in_channels=8),
+        lambda: dk.DenseBlock(2, 8, 1, 4, 0.3, True, paper_dropout=True),
+        _with_bias,
+    ],
+)
 def test_playback_equals_a_fresh_pass_bit_for_bit(device, make, monkeypatch):
     def step(seed):
         torch.manual_seed(seed)

@@ -85,10 +85,14 @@ def test_bench_labels_peers_that_are_missing_too_large_or_wrong(run, tmp_path, m
     assert rows["dense-kernels"]["peak_mb"] < rows["eager-last"]["peak_mb"]
 
 
-@pytest.mark.parametrize("options", [
-    ["--model", "tests.convert.tutorials:Net", "--size", "8"], ["--model", "bc-10-4", "--size", "6x5x4", "--channels", "1"],
-    [*TINY, "--mode", "input-gradient", "--precision", "pure-bf16"],
-])  # fmt: skip
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--model", "tests.convert.tutorials:Net", "--size", "8"],
+        ["--model", "bc-10-4", "--size", "6x5x4", "--channels", "1"],
+        [*TINY, "--mode", "input-gradient", "--precision", "pure-bf16"],
+    ],
+)
 def test_bench_takes_a_users_model_volumes_and_other_modes(run, tmp_path, options):
     run("bench", *options, "--peers", "eager", "--rounds", "1", "--out", tmp_path)
     assert all(row["median_ms"] > 0 for row in rows_of(tmp_path).values())
@@ -134,25 +138,31 @@ def test_check_passes_and_can_fail(run, monkeypatch):
     assert re.search(r"\d+ of \d+ checks failed", run("check", status=1))
 
 
-@pytest.mark.parametrize(("arguments", "cause"), [
-    (["bench", "--model", "densnet121"], "did you mean densenet121"),
-    (["bench", "--model", "bc-41-12"], "such as 40 or 46"),
-    (["bench", "--model", "nowhere:net"], "No module named 'nowhere'"),
-    (["bench", "--size", "16"], "height of at least 29"),
-    (["bench", "--size", "large"], "expected a size"),
-    (["bench", "--model", "bc-10-4", "--size", "400000", "--device", "cpu"], "out of memory"),
-    (["bench", "--batch", "0"], "positive batch"),
-    (["bench", "--batch", "many"], "--batch"),
-    (["bench", "--peers", "tensorflow"], "unknown peer"),
-    (["bench", "--compare", "README.md", "README.md"], "README.md: it is truncated or not JSON"),
-    (["memory", "--device", "cuda:9"], "'cuda:9' is not available"),
-    (["memory", "--budget", "lots"], "expected a budget"),
-    (["memory", *TINY, "--no-depth", "--budget", "1kB"], "not even a batch of 1"),
-    (["train", "--data", "nowhere"], "no data folder at nowhere"),
-    (["train", "--data", "tests"], "holds no Fashion-MNIST"),
-    (["train", "--resume"], "--resume needs --out"),
-    (["trian"], "No such command"),
-])  # fmt: skip
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["bench", "--model", "densnet121"], "did you mean densenet121"),
+        (["bench", "--model", "bc-41-12"], "such as 40 or 46"),
+        (["bench", "--model", "nowhere:net"], "No module named 'nowhere'"),
+        (["bench", "--size", "16"], "height of at least 29"),
+        (["bench", "--size", "large"], "expected a size"),
+        (["bench", "--model", "bc-10-4", "--size", "400000", "--device", "cpu"], "out of memory"),
+        (["bench", "--batch", "0"], "positive batch"),
+        (["bench", "--batch", "many"], "--batch"),
+        (["bench", "--peers", "tensorflow"], "unknown peer"),
+        (
+            ["bench", "--compare", "README.md", "README.md"],
+            "README.md: it is truncated or not JSON",
+        ),
+        (["memory", "--device", "cuda:9"], "'cuda:9' is not available"),
+        (["memory", "--budget", "lots"], "expected a budget"),
+        (["memory", *TINY, "--no-depth", "--budget", "1kB"], "not even a batch of 1"),
+        (["train", "--data", "nowhere"], "no data folder at nowhere"),
+        (["train", "--data", "tests"], "holds no Fashion-MNIST"),
+        (["train", "--resume"], "--resume needs --out"),
+        (["trian"], "No such command"),
+    ],
+)
 def test_a_mistake_is_one_line_that_names_the_cause(run, arguments, cause):
     line = run(*arguments, status=1)
     assert line.startswith("error: ") and cause in line

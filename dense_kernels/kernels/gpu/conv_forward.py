@@ -138,7 +138,7 @@ def conv_forward(
         stored = sums.to(out.dtype.element_ty)
         to = out + row_starts(rows, out_stride, OUT_ALIGN)[:, None] + columns[None, :]
         if OUT_ALIGN > 1:
-            to = tl.multiple_of(to, [16, 16])
+            to = tl.multiple_of(to, [1, 16])
         tl.store(to, stored, owned[:, None] & has_column[None, :])
 
         if partials is not None:

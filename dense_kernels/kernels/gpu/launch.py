@@ -43,14 +43,8 @@ def compiled(
     except Exception as error:  # compilers and drivers fail in many types
         raise LaunchError(f"{kernel.__name__}: {str(error).strip()[-300:]}") from error
     # No launch metadata or hooks, as in PyTorch's own compiled code.
-    leading = (*programs, 1, 1)[:3] + (
-        _stream(),
-        binary.function,
-        binary.packed_metadata,
-        None,
-        None,
-        None,
-    )
+    grid = (*programs, 1, 1)[:3]
+    leading = (*grid, _stream(), binary.function, binary.packed_metadata, None, None, None)
     trailing = [constants[name] for name in kernel.arg_names[len(args) :]]
     return lambda *values: run(*leading, *values, *trailing)
 
@@ -383,4 +377,5 @@ class TritonKernels(ReferenceKernels):
 
 def allows_tf32(device: torch.device) -> bool:
     """PyTorch's switch for convolutions."""
-    return device.type == "cuda" and torch.backends.cudnn.conv.fp32_precision == "tf32"
+    cudnn: Any = torch.backends.cudnn
+    return device.type == "cuda" and cudnn.conv.fp32_precision == "tf32"
