@@ -54,9 +54,7 @@ def launch(kernel: Any, programs: tuple[int, ...], *args: object, **constants: o
 
 
 def _slots(values: Sequence[int]) -> tuple[int, ...]:
-    return tuple(map(passes.pack_field, values)) + (passes.pack_field(0),) * (
-        _PACK_SLOTS - len(values)
-    )
+    return tuple(map(passes.pack_field, [*values, *[0] * (_PACK_SLOTS - len(values))]))
 
 
 def _wide(*matrices: Tensor) -> int:
@@ -247,9 +245,8 @@ class TritonKernels(ReferenceKernels):
         fused = spatial if taps > 1 else table.fused_pointwise
         resident = tiles.resident_terms(taps * padded, fused.terms)
         if dy.correction is not None and (not resident or (taps > 1 and pixels > _SETTLE_APART)):
-            settled = self._scratch("dy", pixels * padded, self.dtype).view(pixels, padded)[
-                :, :outputs
-            ]
+            scratch = self._scratch("dy", pixels * padded, self.dtype)
+            settled = scratch.view(pixels, padded)[:, :outputs]
             self.settle(dy, settled)
             dy = Gradient(settled)
         if taps > 1 and dy.partial.stride(0) * (2 * math.prod(grid.sizes[1:]) + 256) >= 2**31:
@@ -291,12 +288,10 @@ class TritonKernels(ReferenceKernels):
             )  # fmt: skip
             return sums, dweights, groups
 
-        if dweight is None or resident:
-            sums, dweights, sum_groups = pass_over_x(sink.partial, dweight is not None)
-            weight_groups = sum_groups
-        else:  # in this order, a failure to compile leaves the sink untouched
+        sums, dweights, sum_groups = pass_over_x(sink.partial, bool(resident) and dweight is not None)
+        weight_groups = sum_groups
+        if dweight is not None and not resident:
             _, dweights, weight_groups = pass_over_x(None, True)
-            sums, _, sum_groups = pass_over_x(sink.partial, False)
         self._finish(x, norm, sink, sums, sum_groups, dweight, dweights, weight_groups)
 
     def _finish(
