@@ -1,4 +1,4 @@
-"""Measures the CPU figures in docs/benchmarks.md: python -m benchmarks.cpu_report PART [NAME ...]
+"""Measures the CPU path: python -m benchmarks.cpu_report PART [NAME ...]
 
 targets   `dense-kernels bench` beside the fastest peers; about half an hour
 sweep     models, modules, batches, sizes, layouts and modes, beside eager

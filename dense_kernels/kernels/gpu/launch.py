@@ -288,7 +288,9 @@ class TritonKernels(ReferenceKernels):
             )  # fmt: skip
             return sums, dweights, groups
 
-        sums, dweights, sum_groups = pass_over_x(sink.partial, bool(resident) and dweight is not None)
+        sums, dweights, sum_groups = pass_over_x(
+            sink.partial, bool(resident) and dweight is not None
+        )
         weight_groups = sum_groups
         if dweight is not None and not resident:
             _, dweights, weight_groups = pass_over_x(None, True)
