@@ -1,6 +1,7 @@
 """The memory of one training step, from the allocator's own events. It adds no module hooks."""
 
 import inspect
+import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -71,6 +72,7 @@ def _walk(events: Iterable[Any]) -> Iterator[Any]:
 
 def _allocations(step: Callable[[], object], device: torch.device) -> list[_Event]:
     """What `step` allocates on `device`, and which of that it releases, in order."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "99")  # or each profile prints several lines
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profiler:
         step()
     events = []

@@ -12,7 +12,6 @@ if not torch.cuda.is_available():
 
 import dense_kernels as dk
 
-os.environ.setdefault("KINETO_LOG_LEVEL", "99")
 if "PYTEST_XDIST_WORKER" in os.environ:  # workers already fill the cores
     torch.set_num_threads(1)
 if importlib.util.find_spec("hypothesis"):  # the GPU tests also run where it is not installed

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -293,7 +292,6 @@ def train_command(
 
 def run(arguments: list[str] | None = None) -> int:
     """Runs a command. A mistake that the user can mend is one line, and a non-zero status."""
-    os.environ.setdefault("KINETO_LOG_LEVEL", "99")  # or each profile prints two lines
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         return app(arguments or ["--help"], "dense-kernels", standalone_mode=False) or 0

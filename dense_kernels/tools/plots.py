@@ -64,7 +64,7 @@ def memory_plot(result: Result, path: Path) -> None:
         step="post",
     )
     axes[0].axvline(
-        result["backward_starts"], color="black", linestyle=":", label="backward starts"
+        result["backward_starts"], ymax=0.82, color="black", linestyle=":", label="backward starts"
     )
     axes[0].set(xlabel="seconds, under the profiler", ylabel="MB", title="One training step")
     axes[0].set_ylim(0, result["peak_bytes"] / 1e6 * 1.3)
@@ -81,5 +81,5 @@ def memory_plot(result: Result, path: Path) -> None:
                 label=name,
             )
         axes[1].set(xlabel="layers", ylabel="peak MB", title="One block: batch 8, 28x28, growth 32")
-        axes[1].legend(fontsize=8, frameon=False)
+        axes[1].legend(fontsize=8, frameon=False, handlelength=4)
     _save(figure, path)
