@@ -4,8 +4,6 @@ import random
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
 from torchvision.models import densenet
@@ -84,73 +82,58 @@ def test_inference_is_accurate(device):
     assert_passes(accuracy.judge(runs))
 
 
-@st.composite
-def models(draw):
-    axes = draw(st.integers(1, 3))
+def random_model(seed):
+    """Draws from `seed` alone, so that the statistical rule judges the same cases on every run."""
+    draw = random.Random(seed)
+    axes, stem = draw.randint(1, 3), draw.choice(["imagenet", "cifar"])
     options = {
-        "growth_rate": draw(st.integers(6, 14)),
-        "block_config": draw(st.lists(st.integers(1, 3), min_size=1, max_size=2)),
-        "num_init_features": draw(st.integers(12, 30)),
-        "bn_size": draw(st.integers(1, 3)),
+        "growth_rate": draw.randint(6, 14),
+        "block_config": [draw.randint(1, 3) for _ in range(draw.randint(1, 2))],
+        "num_init_features": draw.randint(12, 30),
+        "bn_size": draw.randint(1, 3),
         "num_classes": 30,
-        "memory_efficient": draw(st.booleans()),
-        "in_channels": draw(st.integers(1, 3)),
+        "memory_efficient": draw.random() < 0.5,
+        "in_channels": draw.randint(1, 3),
         "spatial_dims": axes,
-        "bottleneck": draw(st.booleans()),
-        "compression": draw(st.sampled_from([0.5, 0.7, 1])),
-        "stem": draw(st.sampled_from(["imagenet", "cifar"])),
+        "bottleneck": draw.random() < 0.5,
+        "compression": draw.choice([0.5, 0.7, 1]),
+        "stem": stem,
     }
-    least = 9 if options["stem"] == "imagenet" else 3
-    shape = (
-        draw(st.integers(2, 3)),
-        options["in_channels"],
-        *(draw(st.integers(least, least + 12 // axes)) for _ in range(axes)),
-    )
-    edits = draw(st.randoms(use_true_random=True)).getstate()
+    least = 9 if stem == "imagenet" else 3
+    sizes = [draw.randint(least, least + 12 // axes) for _ in range(axes)]
 
     def make():
-        choice = random.Random()
-        choice.setstate(edits)
-        model = dk.DenseNet(**options)
-        for module in model.modules():
-            if isinstance(module, nn.modules.batchnorm._BatchNorm):
-                module.train(choice.random() < 0.7)
-                module.eps, module.momentum = (
-                    choice.choice([1e-5, 1e-3]),
-                    choice.choice([0.1, 0.3, None]),
-                )
-                if choice.random() < 0.15:
-                    module.track_running_stats, module.running_mean, module.running_var = (
+        edits, model = random.Random(seed), dk.DenseNet(**options)
+        for norm in model.modules():
+            if isinstance(norm, nn.modules.batchnorm._BatchNorm):
+                norm.train(edits.random() < 0.7)
+                norm.eps, norm.momentum = edits.choice([1e-5, 1e-3]), edits.choice([0.1, 0.3, None])
+                if edits.random() < 0.15:
+                    norm.track_running_stats, norm.running_mean, norm.running_var = (
                         False,
                         None,
                         None,
                     )
-                if choice.random() < 0.15:
-                    module.affine, module.weight = False, None
+                if edits.random() < 0.15:
+                    norm.affine, norm.weight = False, None
         for parameter in model.parameters():
-            parameter.requires_grad_(choice.random() < 0.8)
-        stock = accuracy.as_stock(model)
-        return model, stock
+            parameter.requires_grad_(edits.random() < 0.8)
+        return model
 
-    return make, shape
+    return make, (draw.randint(2, 3), options["in_channels"], *sizes)
 
 
 @pytest.mark.parametrize(
-    ("device", "precision"), [("reference", FLOAT64), ("cpu", FP32)], indirect=["device"]
+    ("device", "precision", "seed"),
+    [("reference", FLOAT64, seed) for seed in range(25)]
+    + [("cpu", FP32, seed) for seed in range(25)]
+    + [("triton", FP32, seed) for seed in range(2)],
+    indirect=["device"],
 )
-@settings(max_examples=25)
-@given(drawn=models(), last=st.booleans())
-def test_random_models_modes_and_frozen_subsets(device, precision, drawn, last):
-    assert_accurate(
-        *drawn, precision, device, last=last, seeds=range(1 if precision == FLOAT64 else 5)
-    )
-
-
-@pytest.mark.parametrize("device", ["triton"], indirect=True)
-@settings(max_examples=2)
-@given(drawn=models())
-def test_random_models_on_triton(device, drawn):
-    assert_accurate(*drawn, FP32, device, seeds=[0])
+def test_random_models_modes_and_frozen_subsets(device, precision, seed):
+    # A BN over a handful of values has a heavy-tailed error, for stock modules too.
+    seeds = range({"reference": 1, "cpu": 15, "triton": 5}[dk.backend_for(device)[0]])
+    assert_accurate(*random_model(seed), precision, device, last=seed % 2 == 1, seeds=seeds)
 
 
 def _judged(ours, stock, x, precision, device, only=None):
