@@ -41,7 +41,7 @@ TABLES = {
         spatial=(Tile(128, 32, 64, 8, 3), *_SMALL_SPATIAL),
         fused_pointwise=Tile(32, 128, 192, 8, 3),
         fused_spatial=Tile(16, 128, 288, 8, 3),
-        settling_spatial=Tile(16, 64, 288, 8, 3),
+        settling_spatial=Tile(16, 64, 288, 8, 2),
         split=Tile(64, 64, 64, 4, 3),
     ),
     "other": Table(
