@@ -48,7 +48,8 @@ def tensor_obstacle(x: object) -> Obstacle | None:
     """What keeps a kernel from reading `x` as plain memory."""
     if not isinstance(x, Tensor):
         return Obstacle("the input is not a tensor, as under FX tracing")
-    if torch.compiler.is_exporting():
+    # In torch 2.11, is_exporting() also says True under torch.compile.
+    if torch.compiler._is_exporting_flag:
         return Obstacle("the model is being exported")
     if x.is_meta:
         return Obstacle("the input is on the meta device")
