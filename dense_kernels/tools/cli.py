@@ -245,16 +245,20 @@ def train_command(
         raise ValueError(
             f"{checkpoint} exists; pass --resume to continue it, or choose another --out"
         )
-    place = train.join_processes(catalog.find_device(device))
-    trainer = train.Trainer(
-        recipe, data.load(folder, catalog.parse_size(size, 2, model)), place, memory_efficient
-    )
-    if resume and checkpoint is not None:
-        trainer.resume(checkpoint)
-    _prepare(out)
+    with train.joined_processes(catalog.find_device(device)) as place:
+        images = data.load(folder, catalog.parse_size(size, 2, model))
+        _train(train.Trainer(recipe, images, place, memory_efficient), checkpoint, resume)
+
+
+def _train(trainer: train.Trainer, checkpoint: Path | None, resume: bool) -> None:
+    recipe, images = trainer.recipe, trainer.data
+    if checkpoint is not None:
+        if resume:
+            trainer.resume(checkpoint)
+        _prepare(checkpoint.parent)
     console = Console(quiet=trainer.rank > 0, markup=False, highlight=False, soft_wrap=True)
     console.print(
-        f"training {model} on {trainer.data.name}: {len(trainer.data.train)} images, {place}"
+        f"training {recipe.model} on {images.name}: {len(images.train)} images, {trainer.device}"
     )
     columns = (
         TextColumn("{task.description}"),
@@ -264,30 +268,27 @@ def train_command(
     )
     with Progress(*columns, console=console, refresh_per_second=2) as progress:
         task = progress.add_task(
-            "", total=epochs * trainer.steps, completed=len(trainer.losses) * trainer.steps
+            "", total=recipe.epochs * trainer.steps, completed=len(trainer.losses) * trainer.steps
         )
-        while len(trainer.losses) < epochs:
-            label = f"epoch {len(trainer.losses) + 1}/{epochs}"
+        while len(trainer.losses) < recipe.epochs:
+            label = f"epoch {len(trainer.losses) + 1}/{recipe.epochs}"
             for loss in trainer.epoch():
                 progress.update(task, advance=1, description=f"{label}, loss {loss:.3f}")
             if checkpoint is not None:
                 trainer.save(checkpoint)
             console.print(f"{label}: mean loss {sum(trainer.losses[-1]) / trainer.steps:.4f}")
     accuracy = trainer.accuracy()
-    if out is not None and trainer.rank == 0:
+    if checkpoint is not None and trainer.rank == 0:
         found = {
+            "kind": "train",
+            "environment": results.environment(str(trainer.device)),
             "recipe": dataclasses.asdict(recipe),
-            "data": trainer.data.name,
+            "data": images.name,
             "accuracy": accuracy,
             "losses": trainer.losses,
         }
-        results.save(
-            {"kind": "train", "environment": results.environment(str(place)), **found},
-            out / "train.json",
-        )
+        results.save(found, checkpoint.with_name("train.json"))
     console.print(f"test accuracy: {accuracy:.1%}")
-    if trainer.ranks > 1:
-        torch.distributed.destroy_process_group()
 
 
 def run(arguments: list[str] | None = None) -> int:

@@ -1,6 +1,9 @@
 """Trains a DenseNet by the paper's recipe, alone or under `torchrun`."""
 
+import contextlib
 import dataclasses
+import gc
+import importlib
 import math
 import os
 from collections.abc import Iterator
@@ -45,14 +48,24 @@ class Recipe:
         return self.rate * 0.1 ** ((progress >= 0.5) + (progress >= 0.75))
 
 
-def join_processes(device: torch.device) -> torch.device:
-    """Under `torchrun`, joins the group and returns this process's device."""
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        if device.type == "cuda":
-            device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-            torch.cuda.set_device(device)
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    return device
+@contextlib.contextmanager
+def joined_processes(device: torch.device) -> Iterator[torch.device]:
+    """Under `torchrun`, joins the group for a while. Yields this process's device.
+
+    A group's threads run until nothing holds it, and abort a process that exits while one is still
+    freeing a tensor. So no `Trainer` may outlive this context.
+    """
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield device
+        return
+    if device.type == "cuda":
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    importlib.import_module("torch.distributed.nn")  # later, its default arguments hold the group
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    yield device
+    gc.collect()
+    dist.destroy_process_group()
 
 
 def _shifted_and_mirrored(images: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Run by two processes under torchrun. Together they must equal one stock model on the whole batch."""
 
 import copy
+import os
 import warnings
 from unittest import mock
 
@@ -90,4 +91,5 @@ for ours, stock, convert in pairs():
         check_wrapper(ours, stock, shard_layers)
 print("agreed", flush=True)
 dist.barrier()
-dist.destroy_process_group()
+# FSDP keeps the group's threads alive, and one that frees a tensor during shutdown aborts Python.
+os._exit(0)

@@ -214,7 +214,7 @@ class TestTrain:
             (cut["model"], cut["losses"]), (whole["model"], whole["losses"]), rtol=0, atol=0
         )
 
-    def test_torchrun_equals_one_process(self, run, tmp_path):
+    def test_torchrun_equals_one_process_and_leaves_no_thread(self, run, tmp_path):
         options = [
             *self.options(write_fashion(tmp_path)),
             "--epochs",
@@ -226,17 +226,25 @@ class TestTrain:
             "--out",
         ]
         run(*options, tmp_path / "one")
+        # A thread of the group that is still running at exit aborts the process, now and then.
+        script = tmp_path / "command.py"
+        script.write_text(
+            "import pathlib, dense_kernels.tools.cli\n"
+            "assert dense_kernels.tools.cli.run() == 0\n"
+            "names = pathlib.Path('/proc/self/task').glob('*/comm')\n"
+            "print('threads: ', [name.read_text() for name in names])"
+        )
         done = python(
             "-m",
             "torch.distributed.run",
             "--standalone",
             "--local-addr=127.0.0.1",
             "--nproc-per-node=2",
-            "-m",
-            "dense_kernels",
+            script,
             *options,
             tmp_path / "two",
         )
+        assert done.stdout.count("threads: ") == 2 and "gloo" not in done.stdout
         assert done.stdout.count("test accuracy") == 1
         one, two = (
             results.load(tmp_path / name / "train.json", "train")["losses"][0]
