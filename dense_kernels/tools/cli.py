@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Annotated
 
 import psutil
-import torch
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
