@@ -47,6 +47,15 @@ struct Weight {
   Index channels_last, side[3];
 };
 
+// Features with any strides, and the windows in which a convolution reads them.
+struct Image {
+  const void* data;
+  Dtype dtype;
+  Index channels, size[3];
+  Index batch_stride, channel_stride, stride[3];
+  Window window;
+};
+
 // In the next three, a null first pointer stands for Python's None.
 struct Moments {
   float *mean, *var;
@@ -116,6 +125,18 @@ struct ConvBackwardCall {
   void* dweight;  // laid out as the weight
 };
 
+// In these two, the convolution is pointwise, and its `x` has no data: the image's windows are its
+// rows. Neither has a norm or a sink.
+struct EnterCall {
+  ConvCall conv;
+  Image image;
+};
+
+struct EnterBackwardCall {
+  ConvBackwardCall conv;
+  Image image;
+};
+
 struct PoolCall {
   Host host;
   Matrix x;
@@ -148,6 +169,8 @@ enum Operation : Index {
   kExport,
   kConv,
   kConvBackward,
+  kEnter,
+  kEnterBackward,
   kPool,
   kPoolBackward,
   kSettle,

@@ -1,39 +1,52 @@
 """A stage as one node of the autograd graph."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import operators, passes, running
 from .errors import InputError
-from .kernels.protocol import as_features
+from .kernels.protocol import Grid, as_features
 from .kernels.tape import Tensors
 from .replay import replay
-from .running import Running
-from .schedule import Signature
-from .stage import Stage
+from .running import Running, Updates
+from .stage import Outline, Signature, Stage
 
 
-def run_stage(stage: Stage, x: Tensor, buffers: Sequence[Running | None]) -> Tensor:
-    """Runs a validated stage, and updates the running statistics of its units."""
+class Call(NamedTuple):
+    """A validated stage in the flat form that runs, for inputs of one shape."""
+
+    outline: Outline
+    tensors: Tensors
+    updates: Updates
+
+    @staticmethod
+    def of(stage: Stage, grid: Grid, channels: int, buffers: Sequence[Running | None]) -> "Call":
+        """`grid` and `channels` are those of the buffer's first columns."""
+        reads = stage.columns(channels).reads
+        tracked = [(reads[at], entry) for at, entry in enumerate(buffers) if entry is not None]
+        updates = Updates(tracked, grid.pixels, stage.options.group)
+        return Call(stage.outline(), stage.tensors(), updates)
+
+
+def run_stage(call: Call, x: Tensor) -> Tensor:
+    """Runs a stage, and updates the running statistics of its units."""
+    outline, tensors, updates = call
     if torch.compiler.is_compiling():
-        y, moments = operators.call(stage, x)
-        running.update(stage, x, moments, buffers)
+        y, moments = operators.call(outline, tensors, x)
+        running.update(updates, moments)
         return y
-    tensors = stage.tensors()
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *tensors)):
         anchor = _Anchor.apply(x) if x.requires_grad else None
-        return _StageFunction.apply(stage, buffers, anchor, x, *tensors)
-    return _forward(stage, x, tensors, buffers, save=False)[0]
+        return _StageFunction.apply(outline, updates, anchor, x, *tensors)
+    return _forward(call, x, save=False)[0]
 
 
-def _forward(
-    stage: Stage, x: Tensor, tensors: Tensors, buffers: Sequence[Running | None], save: bool
-) -> Any:
-    results: Any = passes.forward(stage.outline(), x, tensors, save)
-    running.update(stage, x, results[1], buffers)
+def _forward(call: Call, x: Tensor, save: bool) -> Any:
+    results: Any = passes.forward(call.outline, x, call.tensors, save)
+    running.update(call.updates, results[1])
     return results
 
 
@@ -74,14 +87,14 @@ class _StageFunction(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        stage: Stage,
-        buffers: Sequence[Running | None],
+        outline: Outline,
+        updates: Updates,
         anchor: Tensor | None,
         x: Tensor,
         *tensors: Tensor | None,
     ) -> Tensor:
-        y, *saved = _forward(stage, x, tensors, buffers, save=True)
-        ctx.outline, ctx.signature, ctx.anchor = stage.outline(), Signature.of(x), anchor
+        y, *saved = _forward(Call(outline, tensors, updates), x, save=True)
+        ctx.outline, ctx.signature, ctx.anchor = outline, Signature.of(x), anchor
         ctx.count = len(tensors)
         kept = (*tensors, *saved)
         ctx.description = _describe(kept)
@@ -98,7 +111,7 @@ class _StageFunction(torch.autograd.Function):
             )
         tensors, saved = kept[: ctx.count], kept[ctx.count :]
         if torch.is_grad_enabled() or not _is_ordinary(dy):
-            return None, None, None, *_replayed_gradients(ctx, tensors, saved[1], dy)
+            return None, None, None, *_replayed_gradients(ctx, tensors, saved, dy)
         needed = ctx.needs_input_grad[3:]
         return (
             None,
@@ -119,15 +132,17 @@ def _is_ordinary(dy: Tensor) -> bool:
 
 
 def _replayed_gradients(
-    ctx: Any, tensors: Sequence[Tensor | None], buffer: Tensor, dy: Tensor
+    ctx: Any, tensors: Sequence[Tensor | None], saved: Sequence[Any], dy: Tensor
 ) -> list[Tensor | None]:
     if ctx.outline.options.group is not None:
         raise RuntimeError("SyncBatchNorm has no second derivative")
     create_graph = torch.is_grad_enabled()
     needed = ctx.needs_input_grad[3:]
-    span = ctx.outline.filled(tensors).columns(ctx.signature.channels).input
-    with torch.enable_grad():
+    _, buffer, _, values, *_ = saved
+    if values is None:
+        span = ctx.outline.filled(tensors).columns(ctx.signature.channels).input
         values = as_features(span.of(buffer.detach()), ctx.signature.grid)
+    with torch.enable_grad():
         # Aliases stop the search for gradients here, even if a parameter is also used upstream.
         aliases = [t if t is None else t.view_as(t) for t in tensors]
         inputs: list[Any] = [_Graft.apply(values, ctx.anchor), *aliases]

@@ -13,16 +13,18 @@ from torch import Tensor, nn
 from torch.nn.modules import module as module_globals
 
 from . import kernels, leaves, validation
+from .autograd import Call
 from .errors import InputError
 from .kernels.protocol import Grid, Window
 from .running import Running
-from .stage import Options, Stage, Unit
+from .stage import UNIT_MASK, UNIT_TENSORS, Entry, Options, Stage, Unit
 from .structure import Composite, Dense, Described, Dropout, Ineligible, Layers, Step
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _PLAIN = (Tensor, nn.Parameter)
 _MAX_PIXELS = 2**30  # row numbers, and sums of two, are 32-bit on a GPU
 _MAX_WINDOW = 256  # a maximum's place is kept in a byte
+_MAX_ENTRY_CHANNELS, _MAX_ENTRY_TERMS = 8, 2048  # beyond these, PyTorch's convolution does as well
 
 
 class Obstacle(NamedTuple):
@@ -115,19 +117,26 @@ def is_open_block(step: Step) -> bool:
     return isinstance(step, Dense) and keeps_its_forward(step) and not is_observed(step)
 
 
+class Mask(NamedTuple):
+    """A dropout mask that each call draws anew."""
+
+    slot: int
+    shape: tuple[int, int, int]
+    rate: float
+
+
 class Match(NamedTuple):
     """A stage, ready but for its dropout masks, and how many steps its tail covers."""
 
-    stage: Stage
-    running: list[Running | None]
-    dropouts: list[tuple[float, bool] | None]  # for each unit: the rate, and whether by channel
+    call: Call
+    masks: list[Mask]
     length: int
 
 
 class _Found(NamedTuple):
     unit: Unit
     running: Running | None
-    dropout: tuple[float, bool] | None
+    dropout: tuple[float, bool] | None  # the rate, and whether by channel
     group: Any
     end: int
 
@@ -137,13 +146,53 @@ def _attribute(module: nn.Module, store: dict[str, Any], name: str) -> Any:
     return store[name] if name in store else getattr(module, name)
 
 
+def _entry(conv: Any, x: Tensor) -> Entry:
+    """A convolution that has no BN before it, as the entry of the next stage."""
+    require_unobserved(conv)
+    weight, dtype = _attribute(conv, conv._parameters, "weight"), validation.compute_dtype(x)
+    window = leaves.conv_window(conv)
+    plain = (
+        window is not None
+        and type(weight) in _PLAIN
+        and weight.layout == torch.strided
+        and conv.bias is None
+        and conv.groups == 1
+        and conv.padding_mode == "zeros"
+        and window.size == tuple(weight.shape[2:])
+        and len(window.size) == len(window.stride) == len(window.padding)
+        and min(window.stride) > 0
+        and min(window.padding) >= 0
+    )
+    if window is None or not plain:
+        raise Ineligible("the convolution is biased, grouped, dilated or not padded with zeros")
+    suits = (
+        x.dim() == weight.dim()
+        and x.shape[1] == weight.shape[1] <= _MAX_ENTRY_CHANNELS
+        and 0 < math.prod(weight.shape[1:]) <= _MAX_ENTRY_TERMS
+        and x.dtype in _FLOATS
+        and weight.dtype in _FLOATS
+        and validation.compute_dtype(weight) == dtype
+        and weight.device == x.device
+        and x.numel() > 0
+        and all([size > 0 for size in window.pooled(Grid.of(x)).sizes])  # noqa: C419
+    )
+    if not suits or (x.requires_grad and torch.is_grad_enabled()):
+        raise Ineligible("the convolution's input is too wide, is wrong, or needs a gradient")
+    return Entry(weight, window)
+
+
 class Reader:
     """Reads steps into a stage for the input `x`, and validates every tensor that it takes."""
 
-    def __init__(self, x: Tensor) -> None:
+    def __init__(self, x: Tensor, first_conv: Step | None = None) -> None:
+        self.entry = None if first_conv is None else _entry(first_conv, x)
+        if self.entry is not None:  # from here on, x stands for its output
+            batch, sizes = self.entry.window.pooled(Grid.of(x))
+            shape = (batch, self.entry.weight.shape[0], *sizes)
+            x = x.new_empty((), dtype=validation.compute_dtype(x)).expand(shape)
         self.x = x
         self.axes = x.dim() - 2
-        self.grid = Grid(x.shape[0], tuple(x.shape[2:])) if self.axes > 0 else Grid(0, ())
+        self.grid = Grid.of(x) if self.axes > 0 else Grid(0, ())
         self.device = x.device
         self.dtype = validation.compute_dtype(x)
         self.single_value = self.grid.pixels == 1
@@ -170,7 +219,9 @@ class Reader:
     def tail(self, steps: Sequence[Step]) -> Match:
         """A BN and a ReLU at the start of `steps`, with what follows them."""
         tail, window = self._tail(steps, self.x.shape[1] if self.axes >= 0 else 0)
-        return self._match([], tail, window, Layers([], False, False))
+        # A 3D stem's output would be a quarter of all that the model saves.
+        recompute = self.entry is not None and self.axes == 3
+        return self._match([], tail, window, Layers([], False, recompute))
 
     def _match(
         self,
@@ -179,21 +230,29 @@ class Reader:
         window: Window | None,
         layers: Layers,
     ) -> Match:
-        found = [entry for chain in (*chains, tail) for entry in chain]
-        groups = [entry.group for entry in found if entry.unit.mean is None]
+        found = [each for chain in (*chains, tail) for each in chain]
+        groups = [each.group for each in found if each.unit.mean is None]
         group = groups[0] if groups else None
         if any([other is not group for other in groups]):  # noqa: C419
             raise Ineligible("its BatchNorms do not share statistics with the same processes")
         if group is not None and torch.compiler.is_compiling():
             raise Ineligible("SyncBatchNorm is being compiled")
         stage = Stage(
-            tuple([tuple([entry.unit for entry in chain]) for chain in chains]),
-            tuple([entry.unit for entry in tail]),
+            tuple([tuple([each.unit for each in chain]) for chain in chains]),
+            tuple([each.unit for each in tail]),
             window,
             self.options(group)._replace(prepend=layers.prepend, recompute=layers.memory_efficient),
+            self.entry,
         )
-        running, dropouts = [entry.running for entry in found], [entry.dropout for entry in found]
-        return Match(stage, running, dropouts, tail[-1].end if tail else 0)
+        masks = []
+        for index, (unit, _, dropout, _, _) in enumerate(found):
+            if dropout is not None:
+                rate, by_channel = dropout
+                pixels = 1 if by_channel else math.prod(self.grid.sizes)
+                shape = (self.grid.batch, pixels, unit.outputs)
+                masks.append(Mask(index * UNIT_TENSORS + UNIT_MASK, shape, rate))
+        call = Call.of(stage, self.grid, self.x.shape[1], [each.running for each in found])
+        return Match(call, masks, tail[-1].end if tail else 0)
 
     def options(self, group: Any = None) -> Options:
         x = self.x
@@ -359,6 +418,7 @@ class Reader:
                 raise Ineligible(f"a {type(step).__name__} does not suit its input")
             if step.training and step.p > 0:
                 dropout = (step.p, by_channel)
+                unit = unit._replace(keep_scale=1 / (1 - step.p) if step.p < 1 else 0.0)
             at += 1
         return _Found(unit, found.running, dropout, found.group, at)
 

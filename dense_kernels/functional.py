@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from . import eligibility, validation
-from .autograd import run_stage
+from .autograd import Call, run_stage
 from .errors import InputError
 from .runner import looks_channels_last
 from .running import Running
@@ -53,7 +53,8 @@ def bn_relu_conv(
             running = None
             if training and running_mean is not None and running_var is not None:
                 running = Running(running_mean, running_var, None, momentum)
-            return run_stage(Stage((), (unit,), None, options), x, [running])
+            stage = Stage((), (unit,), None, options)
+            return run_stage(Call.of(stage, reader.grid, channels, [running]), x)
     y = functional.batch_norm(
         x, running_mean, running_var, bn_weight, bn_bias, training, momentum, eps
     )

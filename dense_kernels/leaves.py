@@ -55,6 +55,16 @@ def per_axis(value: object, axes: int) -> tuple[int, ...]:
     return values * axes if len(values) == 1 else values
 
 
+def conv_window(conv: nn.Conv1d | nn.Conv2d | nn.Conv3d) -> Window | None:
+    if isinstance(conv.padding, str):
+        return None
+    reach = tuple(
+        d * (k - 1) + 1 for k, d in zip(conv.weight.shape[2:], conv.dilation, strict=False)
+    )
+    axes = len(reach)
+    return Window(False, reach, per_axis(conv.stride, axes), per_axis(conv.padding, axes))
+
+
 def window_of(step: Step, sizes: tuple[int, ...]) -> Window | None:
     """The window of a pooling step over images of `sizes`, if it is one that `Window` describes."""
     axes, cls = len(sizes), type(step)

@@ -1,105 +1,99 @@
-"""Remembers how a block's modules were last read, for as long as nothing about them has changed.
+"""Remembers how steps were last read, for as long as nothing about them has changed.
 
-Reading a DenseNet's modules takes milliseconds. Seeing that every attribute is still the same
-object, that no hook has appeared and that no tensor has changed its form runs in C.
+Reading a DenseNet's modules takes milliseconds. Seeing that no attribute has been set, that no hook
+has appeared and that no tensor has changed its form runs in C, on `torch.compile`'s own guards.
 """
 
-import itertools
-import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor, nn
+from torch._C._dynamo.guards import dict_version
 
+from .kernels.forms import same_forms
 from .structure import Step
 
 Result = TypeVar("Result")
 ATTRIBUTE = "_last_reading"
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_FORM = operator.attrgetter("shape", "dtype", "device")
+_STORES = ("_modules", "_parameters", "_buffers", *_HOOKS)
+
+
+class _Watched(NamedTuple):
+    """What lies inside some steps. They stay out: a cycle would keep a lone block's weights alive."""
+
+    modules: list[nn.Module]
+    filled: list[dict[Any, Any]]
+    empty: list[dict[Any, Any]]
+    tensors: list[Tensor]
+
+    def state(self, steps: Sequence[Step]) -> list[object]:
+        # No two dictionaries share a version, so it also stands for the module's identity.
+        own = [(type(s), dict_version(vars(s))) if isinstance(s, nn.Module) else s for s in steps]
+        return [*own, any(self.empty), *map(type, self.modules), *map(dict_version, self.filled)]
 
 
 class _Reading(NamedTuple):
     context: Hashable
-    modules: list[nn.Module]
-    stores: list[dict[str, Any]]
-    hooks: list[dict[int, Any]]
-    tensors: list[Tensor]
-    objects: list[object]
-    forms: list[object]
+    watched: _Watched
+    state: list[object]
+    same_forms: Callable[..., bool]
     result: Any
 
 
-class _Memo:
+class _Memo(dict[int, _Reading]):
     """Copies and pickles of a module start without one."""
-
-    reading: _Reading | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
 
 
-def _state(
-    block: nn.Module, following: Sequence[Step], reading: Any
-) -> tuple[list[object], list[object]]:
-    """What must stay the same object, and what must stay equal."""
-    stores = itertools.chain.from_iterable(map(dict.values, reading.stores))
-    own = [value for name, value in block.__dict__.items() if name != ATTRIBUTE]
-    objects = [type(block), *own, *following, *map(type, reading.modules), *stores]
-    tensors = reading.tensors
-    return objects, [
-        *map(_FORM, tensors),
-        *map(Tensor.is_contiguous, tensors),
-        *map(len, reading.hooks),
-    ]
-
-
 def remembered(
-    block: nn.Module, following: Sequence[Step], context: Hashable, read: Callable[[], Result]
+    owner: nn.Module, at: int, steps: Sequence[Step], context: Hashable, read: Callable[[], Result]
 ) -> Result:
-    """`read()`, which may depend on `context`, on `block` and on the steps that follow it."""
-    memo = block.__dict__.get(ATTRIBUTE)
-    if memo is not None and (last := memo.reading) is not None and last.context == context:
-        objects, forms = _state(block, following, last)
-        if (
-            len(objects) == len(last.objects)
-            and all(map(operator.is_, objects, last.objects))
-            and forms == last.forms
-        ):
-            return last.result
-    block.__dict__.pop(ATTRIBUTE, None)
+    """`read()`, which may depend on `context` and on `steps`. `owner` keeps one for each `at`."""
+    if (memo := vars(owner).get(ATTRIBUTE)) is None:
+        memo = vars(owner)[ATTRIBUTE] = _Memo()
+    last = memo.get(at)
+    if (
+        last is not None
+        and last.context == context
+        and last.watched.state(steps) == last.state
+        and last.same_forms(*last.watched.tensors)
+    ):
+        return last.result
+    memo.pop(at, None)
     result = read()
-
-    # The block itself stays out of what it holds: a cycle would keep its weights alive.
-    roots = [*block.children(), *[step for step in following if isinstance(step, nn.Module)]]
-    modules = [module for root in roots for module in root.modules()]
-    stores = [
-        block._modules,
-        *[d for m in modules for d in (m.__dict__, m._modules, m._parameters, m._buffers)],
-    ]
-    hooks = [module.__dict__[name] for module in modules for name in _HOOKS]
-    values = [value for store in stores for value in store.values()]
-    if _is_stable(modules, [*values, *block.__dict__.values()]):
-        reading = _Reading(
-            context,
-            modules,
-            stores,
-            hooks,
-            [v for v in values if isinstance(v, Tensor)],
-            [],
-            [],
-            result,
-        )
-        objects, forms = _state(block, following, reading)
-        memo = block.__dict__[ATTRIBUTE] = _Memo()
-        memo.reading = reading._replace(objects=objects, forms=forms)
+    if (watched := _watch([step for step in steps if isinstance(step, nn.Module)])) is not None:
+        forms = same_forms(watched.tensors)
+        memo[at] = _Reading(context, watched, watched.state(steps), forms, result)
     return result
 
 
-def _is_stable(modules: list[nn.Module], values: list[object]) -> bool:
-    """A list changes unseen, and so does a process group. A computed weight would hold its graph."""
-    return not any(isinstance(module, nn.SyncBatchNorm) for module in modules) and not any(
-        type(value) is list or (isinstance(value, Tensor) and value.grad_fn is not None)
-        for value in values
-    )
+def _watch(roots: list[nn.Module]) -> _Watched | None:
+    """None if they hold something that could change unseen, or that must not be kept."""
+    inside = [module for root in roots for child in root.children() for module in child.modules()]
+    modules = [*roots, *inside]
+    values = [
+        value
+        for module in modules
+        for store in (vars(module), module._parameters, module._buffers)
+        for value in store.values()
+    ]
+    tensors = {id(value): value for value in values if isinstance(value, Tensor)}
+    if (
+        any(isinstance(module, nn.SyncBatchNorm) for module in modules)  # a group comes and goes
+        or list in map(type, values)
+        or any(t.grad_fn is not None or not _is_dense(t) for t in tensors.values())
+    ):
+        return None
+    stores = [vars(module)[name] for module in modules for name in _STORES]
+    filled, empty = [*map(vars, inside), *filter(None, stores)], [s for s in stores if not s]
+    return _Watched(inside, filled, empty, list(tensors.values()))
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    plain = type(tensor) in (Tensor, nn.Parameter)
+    return plain and tensor.layout == torch.strided and not tensor.is_nested

@@ -1,7 +1,8 @@
 """A stage as a pair of functional operators, which is how `torch.compile` sees it."""
 
 import functools
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,8 +10,8 @@ from torch import Tensor
 
 from . import passes
 from .kernels.protocol import Grid, Window, as_matrix
-from .schedule import Signature, reads_in_place
-from .stage import UNIT_TENSORS, Options, Outline, Stage
+from .kernels.tape import Tensors
+from .stage import Options, Outline, Signature, Stage
 
 _PLAN = "SymInt[] plan, float[] numbers, str backend, ScalarType dtype"
 torch.library.define(
@@ -36,14 +37,28 @@ def _spread(values: Iterable[Any], flags: Iterable[object], absent: object = Non
     return [next(given) if flag else absent for flag in flags]
 
 
-def call(stage: Stage, x: Tensor) -> tuple[Tensor, Tensor]:
+def _encoded(window: Window | None) -> list[int]:
+    if window is None:
+        return [0]
+    return [len(window.size), int(window.maximum), *window.size, *window.stride, *window.padding]
+
+
+def _take(plan: Iterator[int], count: int) -> tuple[int, ...]:
+    return tuple(itertools.islice(plan, count))
+
+
+def _take_window(plan: Iterator[int]) -> Window | None:
+    if not (axes := next(plan)):
+        return None
+    return Window(bool(next(plan)), _take(plan, axes), _take(plan, axes), _take(plan, axes))
+
+
+def call(outline: Outline, slots: Tensors, x: Tensor) -> tuple[Tensor, Tensor]:
     """The stage's output and its moments."""
-    lengths, numbers, window, options = stage.outline()
-    slots = stage.tensors()
+    lengths, numbers, window, options, entry = outline
     plan = [int(options.prepend), int(options.recompute), int(options.channels_last), len(lengths)]
-    plan += [*lengths, *[int(slot is not None) for slot in slots]]
-    if window is not None:
-        plan += [int(window.maximum), *window.size, *window.stride, *window.padding]
+    plan += [*lengths, *_encoded(window), *_encoded(entry)]
+    plan += [int(slot is not None) for slot in slots]
     tensors = _present(slots)
     save = torch.is_grad_enabled() and any([t.requires_grad for t in (x, *tensors)])  # noqa: C419
     y, moments, *_ = torch.ops.dense_kernels.stage(
@@ -56,32 +71,32 @@ def _decode(
     plan: list[int], numbers: list[float], backend: str, dtype: torch.dtype
 ) -> tuple[Outline, Sequence[int]]:
     """The outline, and which of its slots hold a tensor."""
-    prepend, recompute, channels_last, chains, *rest = plan
-    lengths, rest = rest[:chains], rest[chains:]
-    filled, pooling = rest[: sum(lengths) * UNIT_TENSORS], rest[sum(lengths) * UNIT_TENSORS :]
-    window = None
-    if pooling:
-        axes = len(pooling) // 3
-        size, stride, padding = (tuple(pooling[at : at + axes]) for at in range(1, 3 * axes, axes))
-        window = Window(bool(pooling[0]), size, stride, padding)
+    rest = iter(plan)
+    prepend, recompute, channels_last, chains = _take(rest, 4)
+    lengths, window, entry = _take(rest, chains), _take_window(rest), _take_window(rest)
     options = Options(
         backend, dtype, bool(prepend), bool(recompute), bool(channels_last), zero_padding=True
     )
-    return Outline(tuple(lengths), tuple(numbers), window, options), filled
+    return Outline(lengths, tuple(numbers), window, options, entry), list(rest)
 
 
-def _reads_in_place(outline: Outline, x: Tensor) -> bool:
-    return reads_in_place(len(outline.lengths) - 1, Signature.of(x))
+def _kept(stage: Stage) -> list[bool]:
+    """Which of the moments, the buffer, the argmax and the image the stage saves."""
+    maximum = stage.window is not None and stage.window.maximum
+    return [True, not stage.recomputes_buffer, maximum, stage.entry is not None]
 
 
 def _forward(
     backend: str | None, x: Tensor, tensors: list[Tensor], save: bool, *plan: Any
 ) -> list[Tensor]:
     outline, filled = _decode(*plan)
-    results = _present(passes.forward(outline, x, _spread(tensors, filled), save, backend))
-    if save and _reads_in_place(outline, x):
-        del results[2]  # an operator may not return its input
-    return results
+    slots = _spread(tensors, filled)
+    results = list(passes.forward(outline, x, slots, save, backend))
+    if save:  # an operator may not return its input
+        results[4] = None
+        if outline.filled(slots).reads_in_place(Signature.of(x)):
+            results[2] = None
+    return _present(results)
 
 
 def _backward(
@@ -95,13 +110,12 @@ def _backward(
     *plan: Any,
 ) -> list[Tensor]:
     outline, filled = _decode(*plan)
-    if outline.window is None or not outline.window.maximum:
-        saved = [*saved[:2], None, *saved[2:]]
+    slots = _spread(tensors, filled)
+    kept = _kept(outline.filled(slots))
     signature = Signature(Grid(shape[0], tuple(shape[2:])), shape[1], saved[1].dtype, channels_last)
+    saved = [*_spread(saved, kept), *saved[sum(kept) :]]
     flags = _spread(needed, [True, *filled], False)
-    return _present(
-        passes.backward(outline, signature, dy, _spread(tensors, filled), saved, flags, backend)
-    )
+    return _present(passes.backward(outline, signature, dy, slots, saved, flags, backend))
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -109,8 +123,12 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> N
     ctx.shape, ctx.channels_last, ctx.count = x.shape, Signature.of(x).channels_last, len(tensors)
     ctx.needed = [tensor.requires_grad for tensor in (x, *tensors)]
     _, moments, *rest = output
-    if _reads_in_place(_decode(*ctx.plan)[0], x):
+    outline, filled = _decode(*ctx.plan)
+    stage = outline.filled(_spread(tensors, filled))
+    if stage.reads_in_place(Signature.of(x)):
         rest.insert(0, as_matrix(x))
+    if stage.entry is not None:
+        rest.insert(sum(_kept(stage)[1:3]), x)
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*tensors, moments, *rest)

@@ -8,8 +8,8 @@ from torch import Tensor
 from . import kernels, schedule
 from .kernels.protocol import Kernels
 from .kernels.tape import Tensors
-from .schedule import Saved, Signature
-from .stage import UNIT_PARAMETERS, UNIT_TENSORS, Outline
+from .schedule import Saved
+from .stage import UNIT_PARAMETERS, UNIT_TENSORS, Outline, Signature
 
 
 def forward(
@@ -18,10 +18,8 @@ def forward(
     """The output and the moments; and with `save`, the rest of what `backward` takes as `saved`."""
 
     def work(chosen: Kernels) -> Tensors:
-        y, (moments, buffer, argmax, inner) = schedule.forward(
-            outline.filled(tensors), x, chosen, save=save
-        )
-        return [y, moments, buffer, argmax, *inner] if save else [y, moments]
+        y, (moments, *kept, inner) = schedule.forward(outline.filled(tensors), x, chosen, save=save)
+        return [y, moments, *kept, *inner] if save else [y, moments]
 
     return _run(outline, backend, ("forward", save), [x, *tensors], work)
 
@@ -36,8 +34,8 @@ def backward(
     backend: str | None = None,
 ) -> Tensors:
     """The gradients of the input and of each of `tensors`, where `needed` asks for them."""
-    kept: list[Any] = [tensor if tensor is None else tensor.contiguous() for tensor in saved]
-    moments, buffer, argmax, *inner = kept
+    kept: list[Any] = [t if t is None or t.dim() > 2 else t.contiguous() for t in saved]
+    moments, buffer, argmax, image, *inner = kept
 
     def work(chosen: Kernels) -> Tensors:
         slots = [slot for slot in range(len(tensors)) if slot % UNIT_TENSORS < UNIT_PARAMETERS]
@@ -45,7 +43,7 @@ def backward(
             outline.filled(tensors),
             signature,
             chosen,
-            Saved(moments, buffer, argmax, inner),
+            Saved(moments, buffer, argmax, image, inner),
             dy,
             needed[0],
             [needed[1 + slot] for slot in slots],

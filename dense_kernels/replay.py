@@ -1,5 +1,7 @@
 """A stage in differentiable PyTorch operators, for derivatives beyond the first."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -15,13 +17,16 @@ def _activate(x: Tensor, unit: Unit) -> Tensor:
     ).relu()
 
 
+def _conv(x: Tensor) -> Any:
+    return getattr(functional, f"conv{x.dim() - 2}d")
+
+
 def _convolve(x: Tensor, unit: Unit, dtype: torch.dtype) -> Tensor:
     if unit.weight is None:
         return x
-    conv = getattr(functional, f"conv{x.dim() - 2}d")
     bias = None if unit.bias is None else unit.bias.to(dtype)
     padding = [side // 2 for side in unit.weight.shape[2:]]
-    y: Tensor = conv(x.to(dtype), unit.weight.to(dtype), bias, padding=padding)
+    y: Tensor = _conv(x)(x.to(dtype), unit.weight.to(dtype), bias, padding=padding)
     if unit.keep is not None:
         y = (y.flatten(2) * unit.keep.mT * unit.keep_scale).reshape(y.shape)
     return y
@@ -45,6 +50,9 @@ def replay(stage: Stage, x: Tensor) -> Tensor:
     """The stage's output, with the forward pass's flags and dropout masks. It updates nothing."""
     dtype = stage.options.dtype
     with torch.autocast(x.device.type, enabled=False):
+        if stage.entry is not None:
+            weight, (_, _, stride, padding) = stage.entry
+            x = _conv(x)(x.to(dtype), weight.to(dtype), None, stride, padding)
         for chain in stage.layers:
             new = _chain(x, chain, None, dtype)
             x = torch.cat([new, x] if stage.options.prepend else [x, new], 1)

@@ -5,12 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from . import eligibility, kernels, leaves, memo, paths, validation
-from .autograd import run_stage
+from .autograd import Call, run_stage
 from .eligibility import Match, Reader
-from .stage import Stage
 from .structure import Composite, Dense, Ineligible, Step
 
 _LONGEST_TAIL = 5  # BN, ReLU, convolution, dropout, pool
@@ -27,7 +26,7 @@ def run_composite(module: Composite, x: Tensor) -> Tensor | None:
         steps = eligibility.inline(module._steps())
     except Ineligible:
         return None
-    return _run_steps(steps, x)
+    return _run_steps(module, steps, x)
 
 
 def run_block(block: Dense, x: Tensor) -> Tensor | None:
@@ -38,11 +37,11 @@ def run_block(block: Dense, x: Tensor) -> Tensor | None:
         paths.report(block, None, obstacle.reason, warn=not obstacle.expected)
         return None
     try:
-        match, _ = _read_blocks([block], x)
+        match, _ = _read(block, [block], 0, x)
     except Ineligible as ineligible:
         paths.report(block, None, ineligible.args[0], warn=x.numel() > 0)
         return None
-    paths.report(block, match.stage.options.backend)
+    paths.report(block, match.call.outline.options.backend)
     return _execute(match, x, looks_channels_last(x))
 
 
@@ -73,7 +72,7 @@ def _rewrapped(run: Callable[[Tensor], Tensor | None], x: Tensor) -> Tensor | No
     return wrapped
 
 
-def _run_steps(steps: Sequence[Step], x: Tensor) -> Tensor:
+def _run_steps(owner: nn.Module, steps: Sequence[Step], x: Tensor) -> Tensor:
     if not torch.compiler.is_compiling():
         validation.check_steps(_until_opaque(steps), x)
     # Between stages features are channels-last. Anyone else gets the layout that stock would give.
@@ -81,19 +80,17 @@ def _run_steps(steps: Sequence[Step], x: Tensor) -> Tensor:
     at = 0
     while at < len(steps):
         step = steps[at]
-        match = _match(steps[at:], x)
+        convolves = type(step) in leaves.CONVS and not eligibility.is_observed(step)
+        if convolves:
+            public_last = public_last or _weight_is_channels_last(step.weight)  # type: ignore[union-attr,arg-type]
+        match = _match(owner, steps, at, x)
         if match is not None:
             at += match.length
             private = not public_last and _may_fuse(steps[at:])
             x = _execute(match, x, public_last or private)
             continue
         at += 1
-        if (
-            type(step) in leaves.CONVS
-            and not eligibility.is_observed(step)
-            and _feeds_stage(steps[at:], x)
-        ):
-            public_last = public_last or _weight_is_channels_last(step.weight)  # type: ignore[union-attr,arg-type]
+        if convolves and _feeds_stage(steps[at:], x):
             x, private = step(_to_channels_last(x)), not public_last
             continue
         x = step(x.contiguous() if private else x)
@@ -139,62 +136,62 @@ def _contiguous(gradient: Tensor | None) -> Tensor | None:
     return None if gradient is None else gradient.contiguous()
 
 
-def _match(steps: Sequence[Step], x: Tensor) -> Match | None:
-    if not _may_fuse(steps) or eligibility.obstacle(x) is not None:
+def _match(owner: nn.Module, steps: Sequence[Step], at: int, x: Tensor) -> Match | None:
+    """The stage that starts at `steps[at]`, with the number of steps that it covers."""
+    start = at + (type(steps[at]) in leaves.CONVS)
+    if not _may_fuse(steps[start:]) or eligibility.obstacle(x) is not None:
         return None
-    first = steps[0]
     try:
-        if not isinstance(first, Dense):
-            return Reader(x).tail(steps)
-        match, blocks = _read_blocks(steps, x)
+        match, blocks = _read(owner, steps, at, x)
     except Ineligible:
         return None
-    for block in steps[:blocks]:
-        paths.report(block, match.stage.options.backend)  # type: ignore[arg-type]
-    return match._replace(length=match.length + blocks)
+    for block in steps[start : start + blocks]:
+        paths.report(block, match.call.outline.options.backend)  # type: ignore[arg-type]
+    return match._replace(length=start - at + blocks + match.length)
 
 
-def _read_blocks(steps: Sequence[Any], x: Tensor) -> tuple[Match, int]:
-    """The stage that starts with the block `steps[0]`, and how many blocks it covers.
+def _read(owner: nn.Module, steps: Sequence[Any], at: int, x: Tensor) -> tuple[Match, int]:
+    """The stage that starts at `steps[at]`, and how many blocks it covers.
 
     Consecutive blocks are one block: some models list layers that each return `cat([x, new])`.
     """
-    blocks = end = 1
-    while blocks < len(steps) and eligibility.is_open_block(steps[blocks]):
-        blocks = end = blocks + 1
-    while end < min(len(steps), blocks + _LONGEST_TAIL) and not isinstance(steps[end], Dense):
+    dtype = validation.compute_dtype(x)
+    backend = kernels.choose(x.device, dtype)
+    first_conv = steps[at] if type(steps[at]) in leaves.CONVS else None
+    if first_conv is not None and not kernels.enters(backend):
+        raise Ineligible("this backend leaves the first convolution to PyTorch")
+    start = at if first_conv is None else at + 1
+    tail = start + 1 if isinstance(steps[start], Dense) else start
+    while start < tail < len(steps) and eligibility.is_open_block(steps[tail]):
+        tail += 1
+    end = tail
+    while end < min(len(steps), tail + _LONGEST_TAIL) and not isinstance(steps[end], Dense):
         end += 1
 
     def read() -> tuple[Match, int]:
-        layers = steps[0]._layers()
-        for count in range(1, blocks):
-            more = steps[count]._layers()
+        reader = Reader(x, first_conv)
+        if tail == start:
+            return reader.tail(steps[tail:end]), 0
+        layers = steps[start]._layers()
+        for count in range(1, tail - start):
+            more = steps[start + count]._layers()
             if more[1:] != layers[1:]:
                 return reader.block(layers, []), count
             layers = layers._replace(steps=layers.steps + more.steps)
-        return reader.block(layers, steps[blocks:end]), blocks
+        return reader.block(layers, steps[tail:end]), tail - start
 
-    reader = Reader(x)
     if torch.compiler.is_compiling():
         return read()
-    context = (x.shape, x.dtype, x.device, reader.dtype, kernels.choose(x.device, reader.dtype))
-    return memo.remembered(steps[0], steps[1:end], context, read)
+    differentiated = first_conv is not None and x.requires_grad and torch.is_grad_enabled()
+    context = (x.shape, x.dtype, x.device, dtype, backend, differentiated)
+    return memo.remembered(owner, at, steps[at:end], context, read)
 
 
 def _execute(match: Match, x: Tensor, channels_last: bool) -> Tensor:
-    stage = match.stage._replace(options=match.stage.options._replace(channels_last=channels_last))
-    if any([dropout is not None for dropout in match.dropouts]):  # noqa: C419
-        stage = _with_masks(stage, match.dropouts, x)
-    return run_stage(stage, x, match.running)
-
-
-def _with_masks(stage: Stage, dropouts: Sequence[tuple[float, bool] | None], x: Tensor) -> Stage:
-    units = stage.units
-    for index, dropout in enumerate(dropouts):
-        if dropout is not None:
-            rate, by_channel = dropout
-            shape = (x.shape[0], 1 if by_channel else math.prod(x.shape[2:]), units[index].outputs)
-            keep = torch.rand(shape, dtype=torch.float32, device=x.device) >= rate
-            scale = 1 / (1 - rate) if rate < 1 else 0.0
-            units[index] = units[index]._replace(keep=keep, keep_scale=scale)
-    return stage.with_units(units)
+    outline, tensors, updates = match.call
+    outline = outline._replace(options=outline.options._replace(channels_last=channels_last))
+    if match.masks:
+        tensors = list(tensors)
+        for slot, shape, rate in match.masks:
+            tensors[slot] = torch.rand(shape, dtype=torch.float32, device=x.device) >= rate
+    return run_stage(Call(outline, tensors, updates), x)

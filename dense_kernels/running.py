@@ -1,14 +1,12 @@
 """The update of BatchNorm's running statistics from a stage's moments."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import exchange
-from .kernels.protocol import Grid
-from .stage import Stage
+from .stage import Span
 
 
 class Running(NamedTuple):
@@ -20,31 +18,36 @@ class Running(NamedTuple):
     momentum: float | None  # None takes the cumulative average
 
 
-def update(stage: Stage, x: Tensor, moments: Tensor, running: Sequence[Running | None]) -> None:
-    """Updates the buffers in `running`, which has an entry for each unit, without a host sync."""
-    tracked = [(index, entry) for index, entry in enumerate(running) if entry is not None]
+class Updates(NamedTuple):
+    """A stage's BNs that update their buffers, each with its columns in the moments."""
+
+    tracked: list[tuple[Span, Running]]
+    pixels: int
+    group: "torch.distributed.ProcessGroup | None"
+
+
+def update(updates: Updates, moments: Tensor) -> None:
+    """Updates the buffers, without a host sync."""
+    tracked, pixels, group = updates
     if not tracked:
         return
-    pixels = Grid(x.shape[0], x.shape[2:]).pixels
-    group = stage.options.group
     count = pixels if group is None else exchange.total_pixels(pixels, moments, group)
     mean, var = moments.detach().unbind()
     var = var + var / (count - 1)
     if counters := [entry.batches for _, entry in tracked if entry.batches is not None]:
         torch._foreach_add_(counters, 1)
 
-    reads = stage.columns(x.shape[1]).reads
     compiling = torch.compiler.is_compiling()
     tables = {mean.dtype: (mean, var)}
     old: list[Tensor] = []
     new: list[Tensor] = []
     rates: list[float] = []
-    for index, (running_mean, running_var, batches, momentum) in tracked:
+    for (start, width), (running_mean, running_var, batches, momentum) in tracked:
         # Stock BN leaves the version alone, and earlier graphs that saved the buffer need that.
         targets = (
             (running_mean, running_var) if compiling else (running_mean.data, running_var.data)
         )
-        dtype, (start, width) = running_mean.dtype, reads[index]
+        dtype = running_mean.dtype
         if momentum is None or dtype == torch.float16:  # in which the batch's variance may overflow
             rate = (
                 momentum if batches is None or momentum is not None else 1 / batches.to(mean.dtype)

@@ -5,6 +5,7 @@ are taken once, by the kernel that writes it; and in backward each BN adds its b
 correction to two vectors, which are applied once, when the channel's producer reads its gradient.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -22,38 +23,24 @@ from .kernels.protocol import (
     Sink,
     as_features,
     as_matrix,
+    channels_last,
     is_channels_last,
     is_matrix,
     statistics_dtype,
 )
-from .stage import UNIT_PARAMETERS, Span, Stage, Unit
+from .stage import UNIT_PARAMETERS, Signature, Span, Stage, Unit
+
+_LEAST_PIXELS = 2048  # in a part of a batch, so that packing the weights again costs little
 
 
 class Saved(NamedTuple):
-    """What backward needs. All are 2-D, so that saved-tensor hooks cannot change their layout."""
+    """What backward needs. Matrices are whole, so saved-tensor hooks cannot lose their layout."""
 
     moments: Tensor  # [2, columns.total]: means, then variances
-    buffer: Tensor
+    buffer: Tensor | None  # unless recomputed
     argmax: Tensor | None
+    image: Tensor | None  # the entry's input
     inner: list[Tensor]  # each bottleneck and the tail's pooled activations, unless recomputed
-
-
-class Signature(NamedTuple):
-    """A stage's input, less its values."""
-
-    grid: Grid
-    channels: int
-    dtype: torch.dtype
-    channels_last: bool
-
-    @staticmethod
-    def of(x: Tensor) -> "Signature":
-        return Signature(Grid(x.shape[0], x.shape[2:]), x.shape[1], x.dtype, is_matrix(x))
-
-
-def reads_in_place(layers: int, signature: Signature) -> bool:
-    """Whether the input itself serves as the buffer."""
-    return not layers and signature.channels_last
 
 
 def _row_stride(width: int, dtype: torch.dtype) -> int:
@@ -67,6 +54,38 @@ def _regular(weight: Tensor) -> Tensor:
     return weight if weight.is_contiguous() or is_channels_last(weight) else weight.contiguous()
 
 
+def _new_features(like: Tensor, signature: Signature) -> Tensor:
+    """`[N, C, ...]` features that are no view, so that their owner may write into them."""
+    grid, channels, dtype, last = signature
+    axes = range(2, 2 + len(grid.sizes))
+    order = (0, *axes, 1) if last else (0, 1, *axes)
+    return torch.empty_permuted(
+        (grid.batch, channels, *grid.sizes), order, dtype=dtype, device=like.device
+    )
+
+
+def _new_output(stage: Stage, x: Tensor) -> Tensor:
+    grid, channels, dtype, _ = stage.first_columns(Signature.of(x))
+    if stage.tail and stage.tail[-1].weight is not None:
+        channels, dtype = stage.tail[-1].outputs, stage.options.dtype
+    else:
+        channels = stage.columns(channels).width
+    last = stage.options.channels_last
+    return _new_features(x, Signature(stage.output_grid(grid), channels, dtype, last))
+
+
+def _images_at_once(stage: Stage, x: Tensor, cache_bytes: int | None) -> int:
+    """How many images a forward pass that saves nothing should take, to stay in the cache."""
+    signature = Signature.of(x)
+    coupled = any(unit.mean is None or unit.keep is not None for unit in stage.units)
+    if cache_bytes is None or coupled or stage.reads_in_place(signature):
+        return len(x)
+    grid, channels, dtype, _ = stage.first_columns(signature)
+    pixels = max(cache_bytes // (stage.columns(channels).width * dtype.itemsize), _LEAST_PIXELS)
+    parts = -(-grid.pixels // pixels)
+    return -(-len(x) // parts)
+
+
 class _Pass:
     """What the two passes share. Units are addressed by their index in `stage.units`."""
 
@@ -75,13 +94,14 @@ class _Pass:
 
     def __init__(self, stage: Stage, signature: Signature, kernels: Kernels) -> None:
         self.stage = stage
-        self.signature = signature
+        self.in_place = stage.reads_in_place(signature)
+        self.first = stage.first_columns(signature)
         self.kernels = kernels
-        self.grid = signature.grid
+        self.grid = self.first.grid
         self.pixels = self.grid.pixels
         self.dtype = stage.options.dtype
         self.units = stage.units
-        self.columns = stage.columns(signature.channels)
+        self.columns = stage.columns(self.first.channels)
         self.regular = [_regular(unit.weight) for unit in self.units if unit.weight is not None]
         self.weights = kernels.prepare(self.regular)
         self.buffer_has_moments = any(chain[0].mean is None for chain in stage.chains)
@@ -93,16 +113,15 @@ class _Pass:
             matrix[:, width:].zero_()
         return matrix
 
-    def features(self, grid: Grid, channels: int, dtype: torch.dtype, last: bool) -> Tensor:
-        """New `[N, C, ...]` features. They are no view, so their owner may write into them."""
-        axes = range(2, 2 + len(grid.sizes))
-        features = torch.empty_permuted(
-            (grid.batch, channels, *grid.sizes),
-            (0, *axes, 1) if last else (0, 1, *axes),
-            dtype=dtype,
-            device=self.buffer.device,
-        )
-        return self.kernels.will_fill(features)
+    def fill(self, buffer: Tensor, x: Tensor, moments: Moments | None) -> Tensor:
+        """Writes the buffer's first columns, and returns it."""
+        out = self.columns.input.of(buffer)
+        if self.stage.entry is None:
+            self.kernels.append(x, out, moments)
+        else:
+            weight, window = self.stage.entry
+            self.kernels.enter(x, channels_last(weight), window, out, moments)
+        return buffer
 
     def moments_of(self, span: Span) -> Moments:
         return Moments(*span.of(self.moments).unbind())
@@ -137,20 +156,16 @@ class _Pass:
             if moments is not None:
                 self.kernels.moments(out, moments)
 
-    def bottleneck(self, index: int, moments: Moments | None) -> Tensor:
-        width = self.columns.reads[index + 1].width
-        z = self.matrix(self.pixels, width, self.dtype)
-        x = self.columns.reads[index].of(self.buffer)
-        self.convolve(index, x, self.norm(index), self.grid, _first(z, width), moments)
-        return z
+    def bottleneck(self, index: int, z: Tensor, moments: Moments | None) -> Tensor:
+        x, out = self.columns.reads[index].of(self.buffer), _first(z, self.units[index].outputs)
+        self.convolve(index, x, self.norm(index), self.grid, out, moments)
+        return out
 
-    def pooled(self, argmax: Tensor | None, out: Tensor | None = None) -> Tensor:
+    def pool(self, out: Tensor, argmax: Tensor | None = None) -> Tensor:
         window, width = self.stage.window, self.columns.width
         assert window is not None
-        if out is None:
-            out = self.matrix(window.pooled(self.grid).pixels, width, self.dtype)
-        x = _first(self.buffer, width)
-        self.kernels.pool(x, self.norm(-1), self.grid, window, _first(out, width), argmax)
+        x, out = _first(self.buffer, width), _first(out, width)
+        self.kernels.pool(x, self.norm(-1), self.grid, window, out, argmax)
         return out
 
 
@@ -159,9 +174,11 @@ def _first(matrix: Tensor, width: int) -> Tensor:
 
 
 class _Forward(_Pass):
-    def run(self, x: Tensor, save: bool) -> tuple[Tensor, Saved]:
+    def run(
+        self, x: Tensor, save: bool, spare: dict[str, Tensor], y: Tensor | None = None
+    ) -> tuple[Tensor, Saved]:
         stage, columns = self.stage, self.columns
-        self.save = save
+        self.save, self.spare = save, spare
         self.argmax: Tensor | None = None
         self.inner: list[Tensor] = []
         self.moments = x.new_empty((2, columns.total), dtype=statistics_dtype(x.dtype))
@@ -169,13 +186,15 @@ class _Forward(_Pass):
             self.moments.zero_()
 
         moments = self.moments_of(columns.input) if self.buffer_has_moments else None
-        if reads_in_place(len(stage.layers), self.signature):
+        if self.in_place:
             self.buffer = as_matrix(x)
             if moments is not None:
                 self.kernels.moments(self.buffer, moments)
         else:
-            self.buffer = self.matrix(self.pixels, columns.width, x.dtype)
-            self.kernels.append(x, columns.input.of(self.buffer), moments)
+            allocate = self.matrix if save else functools.partial(self.scratch, "buffer")
+            self.buffer = self.fill(
+                allocate(self.pixels, columns.width, self.first.dtype), x, moments
+            )
         self.share(moments)
 
         index = 0
@@ -184,15 +203,27 @@ class _Forward(_Pass):
             self.chain(index, len(chain), span.of(self.buffer), moments)
             self.share(moments)
             index += len(chain)
-        return self.output(index), Saved(self.moments, self.buffer, self.argmax, self.inner)
+        y = self.kernels.will_fill(_new_output(stage, x)) if y is None else y
+        self.output(index, y)
+        buffer = None if stage.recomputes_buffer else self.buffer
+        return y, Saved(self.moments, buffer, self.argmax, x if stage.entry else None, self.inner)
 
     def share(self, moments: Moments | None) -> None:
         if moments is not None and self.stage.options.group is not None:
             exchange.merge_moments(moments, self.pixels, self.stage.options.group)
 
-    def keep(self, inner: Tensor) -> None:
-        if self.save and not self.stage.options.recompute:
-            self.inner.append(inner)
+    def scratch(self, purpose: str, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        """A matrix whose memory later layers, and later parts of the batch, use again."""
+        size = rows * (stride := _row_stride(width, dtype))
+        if purpose not in self.spare or len(self.spare[purpose]) < size:
+            self.spare[purpose] = self.kernels.empty(rows, stride, dtype).view(-1)
+        return self.spare[purpose][:size].view(rows, stride)
+
+    def inner_matrix(self, rows: int, width: int) -> Tensor:
+        if not self.save or self.stage.options.recompute:
+            return self.scratch("inner", rows, width, self.dtype)
+        self.inner.append(self.matrix(rows, width, self.dtype))
+        return self.inner[-1]
 
     def activates_early(self, index: int) -> bool:
         """Whether a bottleneck can be stored with its BN and ReLU already applied."""
@@ -205,7 +236,7 @@ class _Forward(_Pass):
     def chain(self, index: int, length: int, out: Tensor, moments: Moments | None) -> None:
         if length == 2 and self.activates_early(index):
             width = self.columns.reads[index + 1].width
-            activated = _first(self.matrix(self.pixels, width, self.dtype), width)
+            activated = _first(self.inner_matrix(self.pixels, width), width)
             x, then = self.columns.reads[index].of(self.buffer), self.norm(index + 1)
             self.kernels.conv(
                 x, self.norm(index), self.weights[index], self.grid, activated, None, then
@@ -215,31 +246,25 @@ class _Forward(_Pass):
         if length == 2:
             span = self.columns.reads[index + 1]
             inner_moments = self.moments_of(span) if self.units[index + 1].mean is None else None
-            z = self.bottleneck(index, inner_moments)
+            x = self.bottleneck(index, self.inner_matrix(self.pixels, span.width), inner_moments)
             self.share(inner_moments)
-            self.keep(z)
-            index, x = index + 1, _first(z, span.width)
+            index += 1
         else:
             x = self.columns.reads[index].of(self.buffer)
         self.convolve(index, x, self.norm(index), self.grid, out, moments)
 
-    def output(self, index: int) -> Tensor:
-        stage, width = self.stage, self.columns.width
-        grid, last = stage.output_grid(self.grid), stage.options.channels_last
-        convolved = bool(stage.tail) and stage.tail[-1].weight is not None
-        channels = stage.tail[-1].outputs if convolved else width
-        dtype = self.dtype if convolved else self.buffer.dtype
-        y = self.features(grid, channels, dtype, last)
+    def output(self, index: int, y: Tensor) -> None:
+        stage, grid, last = self.stage, Grid.of(y), self.stage.options.channels_last
         if stage.tail:
-            out = as_matrix(y) if last else self.kernels.empty(grid.pixels, channels, dtype)
+            out = as_matrix(y) if last else self.scratch("out", grid.pixels, y.shape[1], y.dtype)
+            out = _first(out, y.shape[1])
             self.tail(index, grid, out)
         else:
-            out = _first(self.buffer, width)
+            out = _first(self.buffer, self.columns.width)
             if last:
                 as_matrix(y).copy_(out)
         if not last:
             self.kernels.export(out, y)
-        return y
 
     def tail(self, index: int, grid: Grid, out: Tensor) -> None:
         window, width = self.stage.window, self.columns.width
@@ -248,11 +273,10 @@ class _Forward(_Pass):
         elif self.units[index].weight is None:
             if window.maximum and self.save:
                 self.argmax = self.kernels.empty(grid.pixels, width, torch.uint8)
-            self.pooled(self.argmax, out)
+            self.pool(out, self.argmax)
         else:
-            pooled = self.pooled(None)
-            self.keep(pooled)
-            self.convolve(index, _first(pooled, width), None, grid, out, None)
+            pooled = self.pool(self.inner_matrix(grid.pixels, width))
+            self.convolve(index, pooled, None, grid, out, None)
 
 
 class _Backward(_Pass):
@@ -260,7 +284,13 @@ class _Backward(_Pass):
         self, saved: Saved, dy: Tensor, input_needed: bool, needed: Sequence[bool]
     ) -> tuple[Tensor | None, list[Tensor | None]]:
         stage, columns = self.stage, self.columns
-        self.moments, self.buffer, self.argmax = saved.moments, saved.buffer, saved.argmax
+        self.moments, self.argmax = saved.moments, saved.argmax
+        if saved.buffer is not None:
+            self.buffer = saved.buffer
+        else:
+            assert saved.image is not None
+            buffer = self.matrix(self.pixels, columns.width, self.first.dtype)
+            self.buffer = self.fill(buffer, saved.image, None)
         self.inner = list(saved.inner)
         self.needed = needed
         self.gradients: list[Tensor | None] = [None] * len(needed)
@@ -273,12 +303,16 @@ class _Backward(_Pass):
         else:
             self.kernels.append(dy, _first(self.partial, columns.width), None)
 
-        lowest = 0 if input_needed or True not in needed else needed.index(True) // UNIT_PARAMETERS
+        entry_needed = stage.entry is not None and needed[-1]
+        to_the_end = input_needed or entry_needed or True not in needed
+        lowest = 0 if to_the_end else needed.index(True) // UNIT_PARAMETERS
         for chain, span in zip(reversed(stage.layers), reversed(columns.writes), strict=True):
             if index <= lowest:
                 break
             index -= len(chain)
             self.chain(index, len(chain), self.buffer_gradient(span), accumulate=True)
+        if entry_needed:
+            self.gradients[-1] = self.entry_gradient(saved.image)
 
         gradients = [
             g if wanted else None for g, wanted in zip(self.gradients, needed, strict=True)
@@ -288,7 +322,7 @@ class _Backward(_Pass):
     def incoming(self, dy: Tensor) -> Tensor:
         if is_matrix(dy):
             return as_matrix(dy)
-        rows = Grid(dy.shape[0], dy.shape[2:]).pixels
+        rows = Grid.of(dy).pixels
         out = _first(self.matrix(rows, dy.shape[1], dy.dtype), dy.shape[1])
         self.kernels.append(dy, out, None)
         return out
@@ -334,7 +368,10 @@ class _Backward(_Pass):
     def chain(self, index: int, length: int, dy: Gradient, accumulate: bool) -> None:
         if length == 2:
             width = self.columns.reads[index + 1].width
-            z = _first(self.inner.pop() if self.inner else self.bottleneck(index, None), width)
+            if self.inner:
+                z = _first(self.inner.pop(), width)
+            else:
+                z = self.bottleneck(index, self.matrix(self.pixels, width, self.dtype), None)
             dz = _first(self.matrix(self.pixels, width, self.dtype), width)
             sink = self.sink(index + 1, dz, accumulate=False)
             self.convolve_backward(index + 1, z, self.norm(index + 1), self.grid, dy, sink)
@@ -350,7 +387,10 @@ class _Backward(_Pass):
             return
         if self.units[index].weight is not None:
             grid = window.pooled(self.grid)
-            pooled = _first(self.inner.pop() if self.inner else self.pooled(None), width)
+            if self.inner:
+                pooled = _first(self.inner.pop(), width)
+            else:
+                pooled = self.pool(self.matrix(grid.pixels, width, self.dtype))
             dpooled = _first(self.matrix(grid.pixels, width, self.dtype), width)
             self.convolve_backward(index, pooled, None, grid, Gradient(dy), Sink(dpooled))
             dy = dpooled
@@ -358,14 +398,20 @@ class _Backward(_Pass):
         x = _first(self.buffer, width)
         self.kernels.pool_backward(x, self.norm(index), self.grid, window, dy, self.argmax, sink)
 
+    def entry_gradient(self, image: Tensor | None) -> Tensor:
+        assert image is not None and self.stage.entry is not None
+        weight, window = self.stage.entry
+        found = torch.empty_like(channels_last(weight))
+        self.kernels.enter_backward(image, window, self.buffer_gradient(self.columns.input), found)
+        return torch.empty_like(weight).copy_(found)
+
     def input_gradient(self) -> Tensor:
-        grid, channels, dtype, last = self.signature
-        gradient = self.buffer_gradient(self.columns.input)
-        if reads_in_place(len(self.stage.layers), self.signature):
+        gradient, last = self.buffer_gradient(self.columns.input), self.first.channels_last
+        if self.in_place:
             # A stem's gradient is the largest tensor of the step: do not make a second one.
             self.kernels.settle(gradient, self.partial)
-            return as_features(self.partial, grid)
-        dx = self.features(grid, channels, dtype, last)
+            return as_features(self.partial, self.grid)
+        dx = self.kernels.will_fill(_new_features(self.buffer, self.first))
         self.kernels.settle(gradient, as_matrix(dx) if last else gradient.partial)
         if not last:
             self.kernels.export(gradient.partial, dx)
@@ -374,7 +420,13 @@ class _Backward(_Pass):
 
 def forward(stage: Stage, x: Tensor, kernels: Kernels, *, save: bool) -> tuple[Tensor, Saved]:
     """Runs the stage. Without `save`, only the moments in the result are of use."""
-    return _Forward(stage, Signature.of(x), kernels).run(x, save)
+    spare: dict[str, Tensor] = {}
+    if save or (count := _images_at_once(stage, x, kernels.cache_bytes)) == len(x):
+        return _Forward(stage, Signature.of(x), kernels).run(x, save, spare)
+    y = kernels.will_fill(_new_output(stage, x))
+    for part, out in zip(x.split(count), y.split(count), strict=True):
+        _, unused = _Forward(stage, Signature.of(part), kernels).run(part, save, spare, out)
+    return y, unused
 
 
 def backward(
@@ -386,5 +438,5 @@ def backward(
     input_needed: bool,
     needed: Sequence[bool],
 ) -> tuple[Tensor | None, list[Tensor | None]]:
-    """The gradients of the input and of each unit's `UNIT_PARAMETERS` tensors, where needed."""
+    """The gradients, where needed, of the input; of each unit's parameters and the entry's."""
     return _Backward(stage, signature, kernels).run(saved, dy, input_needed, needed)

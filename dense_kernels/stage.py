@@ -3,16 +3,18 @@
 A *unit* is BN, ReLU and usually a convolution. A *chain* is one unit, or a bottleneck unit and a
 second one. A *stage* is a dense block's layers, a chain each, and then an optional *tail*: one
 more chain that reads the whole buffer, such as a transition or the head. A stem or a lone
-BN-ReLU-Conv is a stage with a tail and no layers.
+BN-ReLU-Conv is a stage with a tail and no layers. A model's first convolution, which has no BN
+before it, is the *entry* of the stage that follows it.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .kernels.protocol import Grid, Window
+from .kernels.protocol import Grid, Window, is_matrix
 
 
 class Unit(NamedTuple):
@@ -36,8 +38,29 @@ class Unit(NamedTuple):
 
 UNIT_PARAMETERS = 4
 UNIT_TENSORS = 7
+UNIT_MASK = Unit._fields.index("keep")
 
 Chain = tuple[Unit, ...]
+
+
+class Entry(NamedTuple):
+    """A convolution that writes the buffer's first columns. Its input gets no gradient."""
+
+    weight: Tensor
+    window: Window
+
+
+class Signature(NamedTuple):
+    """Features, less their values."""
+
+    grid: Grid
+    channels: int
+    dtype: torch.dtype
+    channels_last: bool
+
+    @staticmethod
+    def of(x: Tensor) -> "Signature":
+        return Signature(Grid.of(x), x.shape[1], x.dtype, is_matrix(x))
 
 
 class Options(NamedTuple):
@@ -46,7 +69,7 @@ class Options(NamedTuple):
     backend: str
     dtype: torch.dtype  # of the convolutions' operands and outputs
     prepend: bool = False  # a layer's channels go before the earlier ones
-    recompute: bool = False  # backward recomputes the bottlenecks
+    recompute: bool = False  # backward recomputes the bottlenecks or, in a stem, the entry's output
     channels_last: bool = False  # the output's layout
     zero_padding: bool = False  # leaves no part of a saved tensor undefined
     group: "torch.distributed.ProcessGroup | None" = None  # shares batch statistics
@@ -80,6 +103,7 @@ class Stage(NamedTuple):
     tail: Chain
     window: Window | None  # pools between the ReLU and the convolution of a one-unit tail
     options: Options
+    entry: Entry | None = None
 
     @property
     def chains(self) -> tuple[Chain, ...]:
@@ -88,6 +112,21 @@ class Stage(NamedTuple):
     @property
     def units(self) -> list[Unit]:
         return [unit for chain in self.chains for unit in chain]
+
+    @property
+    def recomputes_buffer(self) -> bool:
+        return self.entry is not None and not self.layers and self.options.recompute
+
+    def reads_in_place(self, x: Signature) -> bool:
+        """Whether the input itself serves as the buffer."""
+        return self.entry is None and not self.layers and x.channels_last
+
+    def first_columns(self, x: Signature) -> Signature:
+        """What the buffer starts with: the input, or the entry's output."""
+        if self.entry is None:
+            return x
+        weight, window = self.entry
+        return Signature(window.pooled(x.grid), weight.shape[0], self.options.dtype, True)
 
     def output_grid(self, grid: Grid) -> Grid:
         return grid if self.window is None else self.window.pooled(grid)
@@ -110,17 +149,16 @@ class Stage(NamedTuple):
                 filled = Span(writes[-1].start if prepend else 0, filled.width + growth)
         return Columns(width, total, first, reads, writes)
 
-    def with_units(self, units: Sequence[Unit]) -> "Stage":
-        layers, tail = _grouped(units, [len(chain) for chain in (*self.layers, self.tail)])
-        return Stage(layers, tail, self.window, self.options)
-
     def tensors(self) -> list[Tensor | None]:
-        return [tensor for unit in self.units for tensor in unit[:UNIT_TENSORS]]  # type: ignore[misc]
+        """Each unit's, and then the entry's weight."""
+        own: list[Any] = [tensor for unit in self.units for tensor in unit[:UNIT_TENSORS]]
+        return own if self.entry is None else [*own, self.entry.weight]
 
     def outline(self) -> "Outline":
         numbers = [number for unit in self.units for number in (unit.eps, unit.keep_scale)]
         lengths = [len(chain) for chain in (*self.layers, self.tail)]
-        return Outline(tuple(lengths), tuple(numbers), self.window, self.options)
+        entry = None if self.entry is None else self.entry.window
+        return Outline(tuple(lengths), tuple(numbers), self.window, self.options, entry)
 
 
 class Outline(NamedTuple):
@@ -130,23 +168,19 @@ class Outline(NamedTuple):
     numbers: tuple[float, ...]  # each unit's eps and keep_scale
     window: Window | None
     options: Options
+    entry: Window | None
 
-    def filled(self, tensors: Sequence[Tensor | None]) -> Stage:
-        units = [
-            Unit._make((*tensors[at : at + UNIT_TENSORS], *self.numbers[2 * index : 2 * index + 2]))
-            for index, at in enumerate(range(0, len(tensors), UNIT_TENSORS))
-        ]
-        return Stage(*_grouped(units, self.lengths), self.window, self.options)
+    def filled(self, tensors: Sequence[Any]) -> Stage:
+        slots, numbers = iter(tensors), iter(self.numbers)
+
+        def unit() -> Unit:
+            return Unit._make((*islice(slots, UNIT_TENSORS), *islice(numbers, 2)))
+
+        *layers, tail = [tuple([unit() for _ in range(length)]) for length in self.lengths]
+        entry = None if self.entry is None else Entry(next(slots), self.entry)
+        return Stage(tuple(layers), tail, self.window, self.options, entry)
 
 
 def _aligned(columns: int) -> int:
     """Keeps each vector in the tables on a 16-byte boundary."""
     return (columns + 3) // 4 * 4
-
-
-def _grouped(units: Sequence[Unit], lengths: Sequence[int]) -> tuple[tuple[Chain, ...], Chain]:
-    chains, at = [], 0
-    for length in lengths:
-        chains.append(tuple(units[at : at + length]))
-        at += length
-    return tuple(chains[:-1]), chains[-1]

@@ -71,18 +71,6 @@ def check_size(x: Tensor, windows: Sequence[Window]) -> None:
             )
 
 
-def _conv_window(conv: nn.Conv1d | nn.Conv2d | nn.Conv3d) -> Window | None:
-    if isinstance(conv.padding, str):
-        return None
-    reach = tuple(
-        d * (k - 1) + 1 for k, d in zip(conv.weight.shape[2:], conv.dilation, strict=False)
-    )
-    axes = len(reach)
-    return Window(
-        False, reach, leaves.per_axis(conv.stride, axes), leaves.per_axis(conv.padding, axes)
-    )
-
-
 def _needs_two_values(step: nn.Module) -> bool:
     kinds = ((module, leaves.norm_kind(module)) for module in step.modules())
     return any(
@@ -104,7 +92,7 @@ def check_steps(steps: Sequence[Step], x: Tensor) -> None:
         check_weight(x, first.weight)
     if not 3 <= x.dim() <= 5:
         return
-    grid = Grid(x.shape[0], tuple(x.shape[2:]))
+    grid = Grid.of(x)
     windows: list[Window] = []
     single: tuple[int, ...] | None = None
     for step in steps:
@@ -118,7 +106,7 @@ def check_steps(steps: Sequence[Step], x: Tensor) -> None:
             break
         if type(step) is leaves.CONVS[len(grid.sizes) - 1]:
             assert isinstance(step, leaves.CONVS)
-            window = _conv_window(step)
+            window = leaves.conv_window(step)
         else:
             window = leaves.window_of(step, grid.sizes)
         if window is None:

@@ -1,4 +1,5 @@
 import copy
+import functools
 
 import pytest
 import torch
@@ -6,8 +7,9 @@ import torchvision
 from torch.nn import functional
 
 import dense_kernels as dk
+from dense_kernels.kernels.protocol import channels_last
 from dense_kernels.tools import accuracy, catalog
-from dense_kernels.tools.precision import FLOAT64, channels_last
+from dense_kernels.tools.precision import FLOAT64
 from tests.support import BF16, FP32, assert_accurate, assert_passes, is_fused, twins
 
 
@@ -53,11 +55,12 @@ def test_the_family_is_fused_and_exact(name, axes):
     assert_accurate(make, (2, 2, *[5] * axes), FLOAT64, seeds=[0])
 
 
-def three_steps(make, shape, precision, device, seed):
+def three_steps(make, shape, precision, device, seed, input_gradient=True):
     """Each step starts from the float64 model's state, so that it has an exact result of its own."""
     torch.manual_seed(seed)
     ours, stock = make()
     stock.double()
+    observe = functools.partial(accuracy.observe, input_gradient=input_gradient)
     optimiser = torch.optim.SGD(stock.parameters(), 0.01, 0.9, nesterov=True)
     for _ in range(3):
         case = accuracy.Case(ours.double(), stock, torch.randn(shape).double())
@@ -66,9 +69,9 @@ def three_steps(make, shape, precision, device, seed):
         ours.load_state_dict(stock.state_dict())
         layouts = () if precision == FLOAT64 else (False, True)
         yield (
-            accuracy.observe(stock, case.x, FLOAT64),
-            accuracy.observe(ours, case.x, precision, device),
-            [accuracy.observe(stock, case.x, precision, device, last) for last in layouts],
+            observe(stock, case.x, FLOAT64),
+            observe(ours, case.x, precision, device),
+            [observe(stock, case.x, precision, device, last) for last in layouts],
         )
         optimiser.zero_grad()
         functional.cross_entropy(stock(case.x), torch.arange(shape[0])).backward()
@@ -97,7 +100,7 @@ def test_three_steps_of_densenet121_tensor_by_tensor(device, precision):
     def make():
         return dk.densenet121(), torchvision.models.densenet121()
 
-    assert_passes(accuracy.judge(three_steps(make, (4, 3, 64, 64), precision, device, 0)))
+    assert_passes(accuracy.judge(three_steps(make, (4, 3, 64, 64), precision, device, 0, False)))
 
 
 def test_densenet121_trains_as_torchvisions_in_float64():
@@ -123,9 +126,7 @@ def test_runs_repeat_bit_for_bit():
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
     try:
-        first, *others = (
-            accuracy.observe(model.features[1:], model.features.conv0(x), FP32) for _ in range(4)
-        )
+        first, *others = (accuracy.observe(model, x, FP32, input_gradient=False) for _ in range(4))
     finally:
         torch.set_num_threads(threads)
     for other in others:

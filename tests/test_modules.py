@@ -9,8 +9,9 @@ from torch.nn import functional
 from torchvision.models import densenet
 
 import dense_kernels as dk
+from dense_kernels.kernels.protocol import channels_last
 from dense_kernels.tools import accuracy
-from dense_kernels.tools.precision import FLOAT64, PRECISIONS, channels_last
+from dense_kernels.tools.precision import FLOAT64, PRECISIONS
 from tests.support import (
     BF16,
     FP32,

@@ -111,7 +111,7 @@ def test_a_deleted_model_is_freed_at_once(kind):
 def test_the_step_after_an_interruption_works(error, calls, earlier_steps, monkeypatch):
     model, x, countdown = twins()[0].eval(), images(), iter(range(calls, -1, -1))
     expected = state_after_step(copy.deepcopy(model), x)
-    dk.kernels.tape._tapes.clear()
+    dk.kernels.tape._passes.clear()
     for _ in range(earlier_steps):
         state_after_step(copy.deepcopy(model), x)
     run = cpu.CpuKernels._run

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "norm.h"
+#include "patches.h"
 #include "schemes.h"
 
 namespace dk {
@@ -23,34 +24,39 @@ class ConvBackward {
 
   struct Scratch {
     Ring ring;
+    Patches<Element> patches;
     const float** table;
     Index *places, *pixels;
     float *by_term, *by_item;  // D, with its words running along rows, and along columns
     float *panel, *tile;
+    Element* windows;
 
     Scratch(Arena& arena, const ConvBackward& conv)
         : ring(arena, conv.scheme_.ring_rows(), round_up(conv.outputs_, kLanes) / kPack),
+          patches(arena, conv.image_, conv.call_.grid),
           table(arena.take<const float*>(conv.scheme_.segments * kChunk * Scheme::kPatch)),
           places(arena.take<Index>(kChunk * Scheme::kPixels)),
           pixels(arena.take<Index>(kChunk * Scheme::kPixels + 1)),
           by_term(arena.take<float>(kPositions * conv.pitch())),
           by_item(kPack == 1 ? by_term : arena.take<float>(kChunk / kPack * conv.item_stride_)),
           panel(arena.take<float>(kPositions * kPitch)),
-          tile(arena.take<float>((kChunk * Scheme::kPixels + 1) * kPanel)) {}
+          tile(arena.take<float>((kChunk * Scheme::kPixels + 1) * kPanel)),
+          windows(arena.take<Element>(conv.image_ ? kChunk * conv.patch_stride() : 0)) {}
   };
 
  public:
-  static Index run(const ConvBackwardCall& call) {
+  static Index run(const ConvBackwardCall& call, const Image* image) {
     Arena arena(call.host);
-    ConvBackward conv(arena, call);
+    ConvBackward conv(arena, call, image);
     if (!arena.fits()) return arena.used();
     conv.compute();
     return 0;
   }
 
  private:
-  ConvBackward(Arena& arena, const ConvBackwardCall& call)
+  ConvBackward(Arena& arena, const ConvBackwardCall& call, const Image* image)
       : call_(call),
+        image_(image),
         scheme_(call.grid, call.weight),
         inputs_(call.x.columns),
         outputs_(call.dy.partial.columns),
@@ -71,6 +77,7 @@ class ConvBackward {
         scratch_(arena.take_each<Scratch>(split_.workers, *this)) {}
 
   Index pitch() const { return kChunk * term_stride_ + 16; }
+  Index patch_stride() const { return scratch_stride(inputs_ + Patches<Element>::kSpill); }
   Index panel_floats() const { return kPositions * terms_ * kPanel; }
 
   // [position][word][column]
@@ -102,6 +109,7 @@ class ConvBackward {
   }
 
   void pack(Range panels, Range words) const {
+    if (image_) return;
     typed(call_.weight.data, call_.weight.dtype, [&](auto* weight) {
       for (Index word = words.first; word < words.last; ++word) {
         Index segment[kPack], o[kPack];
@@ -238,12 +246,19 @@ class ConvBackward {
 
   void convolve(Index task, Scratch& scratch) {
     scratch.ring.clear();
+    scratch.patches.clear();
     const Range items = split_.rows_of(task), panels = split_.panels_of(task);
     drains_[task].clear();
     for (Range chunk = chunk_after(items.first, items.last, kChunk); chunk.size() > 0;) {
       const Range next = chunk_after(chunk.last, items.last, kChunk);
       const Index count = chunk.size();
       spread(scratch, chunk);
+      Matrix x = call_.x;
+      if (image_) {
+        x = {scratch.windows, patch_stride(), inputs_, kPack == 1 ? kFloat32 : kBfloat16};
+        scratch.patches.write(chunk, scratch.windows, x.stride);
+        for (Index i = 0; i < count; ++i) scratch.places[i] = i;
+      }
       for (Index index = panels.first; index < panels.last; ++index) {
         const Panel panel(index, inputs_);
         Prefetcher prefetcher;
@@ -260,9 +275,9 @@ class ConvBackward {
         }
 
         if (call_.dweight) {
-          typed(call_.x.data, call_.x.dtype, [&](auto* x) {
+          typed(x.data, x.dtype, [&](auto* values) {
             for_groups(panel.first, panel.last, [&](auto group) {
-              activate(group, x, call_.x.stride, activation_, scratch.places, count, scratch.panel);
+              activate(group, values, x.stride, activation_, scratch.places, count, scratch.panel);
             });
           });
         }
@@ -275,11 +290,13 @@ class ConvBackward {
                                Transposed{scratch.by_item + p * pitch(), item_stride_}, operand,
                                {dweight, panel.width, chunk.first > items.first}, prefetcher);
           }
+          if (image_) break;
           // The activations are spent, so their gradient takes their place.
           multiply<Operands>(
               count, panel.width, words_, Strided{scratch.by_term + p * pitch(), term_stride_},
               packed(panel) + p * words_ * panel.width, {operand, panel.width, false}, prefetcher);
         }
+        if (image_) continue;
         Tile tile{scratch.panel, panel.width, scratch.places, count, panel.first};
         if constexpr (!kDirect) {
           tile.data = scratch.tile, tile.pixels = scratch.pixels;
@@ -293,6 +310,8 @@ class ConvBackward {
   }
 
   const ConvBackwardCall& call_;
+  const Image*
+      image_;  // if given, its windows are the rows of x, and only the weights get a gradient
   const Scheme scheme_;
   const Index inputs_, outputs_, terms_, words_, term_stride_, item_stride_;
   const Split split_;

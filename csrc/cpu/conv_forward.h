@@ -5,6 +5,7 @@
 #pragma once
 
 #include "norm.h"
+#include "patches.h"
 #include "schemes.h"
 
 namespace dk {
@@ -13,6 +14,7 @@ namespace {
 template <class Scheme>
 class ConvForward {
   using Operands = typename Scheme::Operands;
+  using Element = typename Operands::Element;
   static constexpr bool kDirect = Scheme::kPositions == 1;
   static constexpr Index kPositions = Scheme::kPositions, kChunk = Scheme::kChunk,
                          kPack = Operands::kPack;
@@ -22,12 +24,15 @@ class ConvForward {
 
   struct Scratch {
     Ring ring;
+    Patches<Element> patches;
     const float** table;
     Index *places, *pixels;
     float *transformed, *products, *tile;
 
     Scratch(Arena& arena, const ConvForward& conv)
-        : ring(arena, conv.scheme_.ring_rows(), ceil_div(round_up(conv.inputs_, kLanes), kPack)),
+        : ring(arena, conv.scheme_.ring_rows(),
+               ceil_div(conv.inputs_ + (conv.image_ ? Patches<Element>::kSpill : 0), kPack)),
+          patches(arena, conv.image_, conv.call_.grid),
           table(arena.take<const float*>(conv.scheme_.segments * kChunk * Scheme::kPatch)),
           places(arena.take<Index>(kChunk * Scheme::kPixels)),
           pixels(arena.take<Index>(kChunk * Scheme::kPixels + 1)),
@@ -38,17 +43,18 @@ class ConvForward {
   };
 
  public:
-  static Index run(const ConvCall& call) {
+  static Index run(const ConvCall& call, const Image* image) {
     Arena arena(call.host);
-    ConvForward conv(arena, call);
+    ConvForward conv(arena, call, image);
     if (!arena.fits()) return arena.used();
     conv.compute();
     return 0;
   }
 
  private:
-  ConvForward(Arena& arena, const ConvCall& call)
+  ConvForward(Arena& arena, const ConvCall& call, const Image* image)
       : call_(call),
+        image_(image),
         scheme_(call.grid, call.weight),
         inputs_(call.x.columns),
         outputs_(call.out.columns),
@@ -138,11 +144,13 @@ class ConvForward {
     }
   }
 
-  void activate(Ring& ring, Range rows) const {
-    typed(call_.x.data, call_.x.dtype, [&](auto* x) {
-      ring.cover(rows, [&](Range pixels, float* row) {
-        activation_.apply_rows(x + pixels.first * call_.x.stride, call_.x.stride, pixels.size(),
-                               reinterpret_cast<typename Operands::Element*>(row),
+  void activate(Scratch& scratch, Range rows) const {
+    Ring& ring = scratch.ring;
+    ring.cover(rows, [&](Range pixels, float* row) {
+      auto* to = reinterpret_cast<Element*>(row);
+      if (image_) return scratch.patches.write(pixels, to, ring.stride() * kPack);
+      typed(call_.x.data, call_.x.dtype, [&](auto* x) {
+        activation_.apply_rows(x + pixels.first * call_.x.stride, call_.x.stride, pixels.size(), to,
                                ring.stride() * kPack);
       });
     });
@@ -150,12 +158,13 @@ class ConvForward {
 
   void convolve(Index task, Scratch& scratch) {
     scratch.ring.clear();
+    scratch.patches.clear();
     const Range items = split_.rows_of(task), panels = split_.panels_of(task),
                 columns = columns_of(task);
     const Index width = round_up(columns.size(), kLanes), segments = scheme_.segments;
     for (Range chunk = chunk_after(items.first, items.last, kChunk); chunk.size() > 0;) {
       const Range next = chunk_after(chunk.last, items.last, kChunk), read = scheme_.read(chunk);
-      activate(scratch.ring, read);
+      activate(scratch, read);
       scheme_.locate(chunk, scratch.ring, scratch.table, scratch.places);
       Prefetcher prefetcher;
       prefetcher.add(call_.out, scheme_.written(chunk), columns);
@@ -171,7 +180,7 @@ class ConvForward {
           // One long sum over all taps would round more than stock's does in float32.
           const bool by_tap = kPack == 1 && segments * words_ > 160;
           // Stock pools after a transition's sums, which halves their rounding error; so must we.
-          const Index block = kPack == 1 && !activation_.present() ? 24 : 128;
+          const Index block = kPack == 1 && !activation_.present() && !image_ ? 24 : 128;
           for (Index tap = 0; tap < (by_tap ? segments : 1); ++tap) {
             multiply<Operands>(chunk.size(), panel.width, words_, by_tap ? rows.segment(tap) : rows,
                                packed(panel) + tap * words_ * panel.width,
@@ -213,6 +222,7 @@ class ConvForward {
   }
 
   const ConvCall& call_;
+  const Image* image_;  // if given, its windows are the rows of x
   const Scheme scheme_;
   const Index inputs_, outputs_, padded_, words_;
   const Split split_;

@@ -8,12 +8,17 @@ namespace dk {
 namespace {
 
 template <template <class> class Kernel, class Call>
-Index convolve(const Call& call) {
+Index convolve(const Call& call, const Image* image = nullptr) {
 #if defined(__AVX512BF16__)
-  if (call.bfloat16_operands) return Kernel<Direct<Bfloat16Operands>>::run(call);
+  if (call.bfloat16_operands) return Kernel<Direct<Bfloat16Operands>>::run(call, image);
 #endif
-  if (Winograd::suits(call.grid, call.weight)) return Kernel<Winograd>::run(call);
-  return Kernel<Direct<FloatOperands>>::run(call);
+  if (Winograd::suits(call.grid, call.weight)) return Kernel<Winograd>::run(call, image);
+  return Kernel<Direct<FloatOperands>>::run(call, image);
+}
+
+template <template <class> class Kernel, class Call>
+Index enter(const Call& call) {
+  return convolve<Kernel>(call.conv, &call.image);
 }
 
 // Multiplies in registers on every thread, and returns the FLOPs: the peak that kernels are held
@@ -64,6 +69,10 @@ Index DK_RUN(Operation operation, const void* call) {
       return convolve<ConvForward>(unpack<ConvCall>(call));
     case kConvBackward:
       return convolve<ConvBackward>(unpack<ConvBackwardCall>(call));
+    case kEnter:
+      return enter<ConvForward>(unpack<EnterCall>(call));
+    case kEnterBackward:
+      return enter<ConvBackward>(unpack<EnterBackwardCall>(call));
     case kPool:
       return pool(unpack<PoolCall>(call));
     case kPoolBackward:

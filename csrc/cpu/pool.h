@@ -6,25 +6,6 @@
 namespace dk {
 namespace {
 
-// A pixel's image and coordinates, stepped in row order.
-struct Cursor {
-  const Index* size;
-  Index image, at[3];
-
-  Cursor(const Index* size, Index pixel)
-      : size(size),
-        image(pixel / size[2] / size[1] / size[0]),
-        at{pixel / size[2] / size[1] % size[0], pixel / size[2] % size[1], pixel % size[2]} {}
-
-  void step() {
-    for (int axis = 2; axis >= 0; --axis) {
-      if (++at[axis] < size[axis]) return;
-      at[axis] = 0;
-    }
-    ++image;
-  }
-};
-
 inline Grid pooled_grid(const Grid& grid, const Window& window) {
   Grid pooled = grid;
   for (int axis = 0; axis < 3; ++axis) {

@@ -127,6 +127,25 @@ struct Floats {
   Floats(Arena& arena, Index count) : data(arena.take<float>(count)) {}
 };
 
+// A pixel's image and coordinates, stepped in row order.
+struct Cursor {
+  const Index* size;
+  Index image, at[3];
+
+  Cursor(const Index* size, Index pixel)
+      : size(size),
+        image(pixel / size[2] / size[1] / size[0]),
+        at{pixel / size[2] / size[1] % size[0], pixel / size[2] % size[1], pixel % size[2]} {}
+
+  void step() {
+    for (int axis = 2; axis >= 0; --axis) {
+      if (++at[axis] < size[axis]) return;
+      at[axis] = 0;
+    }
+    ++image;
+  }
+};
+
 inline Index pixels_of(const Grid& grid) {
   return grid.batch * grid.size[0] * grid.size[1] * grid.size[2];
 }

@@ -75,8 +75,12 @@ def choose(device: torch.device, dtype: torch.dtype) -> str:
     return backend_for(device, dtype)[0]
 
 
+def enters(name: str) -> bool:
+    return backend_class(name).enters
+
+
 # What torch.compiler.assume_constant_result does, without importing the compiler.
-choose._dynamo_marked_constant = True  # type: ignore[attr-defined]
+choose._dynamo_marked_constant = enters._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def backend_class(name: str) -> type[Kernels]:

@@ -16,9 +16,11 @@ from .protocol import Gradient, Grid, Moments, Norm, Sink, Window, three_axes
 
 LEVELS = ("baseline", "avx2", "avx512", "avx512_bf16")
 _HUGE_PAGE = 2 << 20
+_CACHE_PER_THREAD = 4 << 20
 
 # The structs of csrc/interface.h after their Host. All fields are integers but a Norm's eps.
 _MATRIX, _NORM = "4q", "8qd"
+_NO_SINK = (0,) * 10
 _LAYOUTS = {
     operation: struct.Struct("3q" + fields)
     for operation, fields in {
@@ -26,6 +28,8 @@ _LAYOUTS = {
         native.EXPORT: "11q",
         native.CONV: f"q{_MATRIX}{_NORM}16q",
         native.CONV_BACKWARD: f"q{_MATRIX}{_NORM}32q",
+        native.ENTER: f"q{_MATRIX}{_NORM}37q",
+        native.ENTER_BACKWARD: f"q{_MATRIX}{_NORM}53q",
         native.POOL: f"{_MATRIX}{_NORM}19q",
         native.POOL_BACKWARD: f"{_MATRIX}{_NORM}29q",
         native.SETTLE: "16q",
@@ -104,20 +108,40 @@ def _sink(sink: Sink) -> tuple[object, ...]:
     return *matrix(sink.partial), sink.accumulate, *sums, *(sink.correction or (0, 0, 0))
 
 
+def _window(window: Window) -> tuple[int, ...]:
+    maximum, size, stride, padding = window
+    return maximum, *three_axes(size), *three_axes(stride), *three_axes(padding, 0)
+
+
 def _pooling(
     x: Tensor, norm: Norm, grid: Grid, window: Window, pooled: Tensor, argmax: Tensor | None
 ) -> tuple[object, ...]:
     return (
-        *matrix(x), *_norm(norm), grid.batch, *three_axes(grid.sizes),
-        window.maximum, *three_axes(window.size), *three_axes(window.stride),
-        *three_axes(window.padding, 0), *matrix(pooled), optional(argmax),
+        *matrix(x), *_norm(norm), grid.batch, *three_axes(grid.sizes), *_window(window),
+        *matrix(pooled), optional(argmax),
     )  # fmt: skip
+
+
+def _pointwise(image: Tensor, weight: Tensor, window: Window) -> tuple[object, ...]:
+    """The x, norm, weight and grid of a pointwise convolution over the image's windows."""
+    grid = window.pooled(Grid.of(image))
+    return (
+        0, 0, weight[0].numel(), 0, *_norm(None), weight, DTYPES[weight.dtype], False, 1, 1, 1,
+        grid.batch, *three_axes(grid.sizes),
+    )  # fmt: skip
+
+
+def _image(image: Tensor, window: Window) -> tuple[object, ...]:
+    sizes = image.shape[1], *three_axes(image.shape[2:])
+    strides = *image.stride()[:2], *three_axes(image.stride()[2:], 0)
+    return image, DTYPES[image.dtype], *sizes, *strides, *_window(window)
 
 
 class CpuKernels:
     """See `Kernels`."""
 
     activates_outputs: ClassVar[bool] = False  # it activates each row once as it is
+    enters: ClassVar[bool] = True
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         if device.type != "cpu":
@@ -127,7 +151,8 @@ class CpuKernels:
         self._threads = torch.get_num_threads()
         self._bfloat16 = dtype == torch.bfloat16
         self._workspace: tuple[Tensor | int, int] = (0, 0)
-        self.settings: Hashable = (self._level, self._threads)
+        self.cache_bytes: int | None = self._threads * _CACHE_PER_THREAD
+        self.settings: Hashable = (self._level, self._threads, self.cache_bytes)
 
     def _run(self, operation: int, *fields: object) -> None:
         while needed := tape.call(
@@ -187,6 +212,20 @@ class CpuKernels:
         self._run(
             native.CONV_BACKWARD, self._bfloat16, *matrix(x), *_norm(norm), *_weight(weight),
             grid.batch, *three_axes(grid.sizes), *_gradient(dy), *_sink(sink), optional(dweight),
+        )  # fmt: skip
+
+    def enter(
+        self, image: Tensor, weight: Tensor, window: Window, out: Tensor, moments: Moments | None
+    ) -> None:
+        self._run(
+            native.ENTER, self._bfloat16, *_pointwise(image, weight, window), *matrix(out),
+            *(moments or (0, 0)), *_image(image, window),
+        )  # fmt: skip
+
+    def enter_backward(self, image: Tensor, window: Window, dy: Gradient, dweight: Tensor) -> None:
+        self._run(
+            native.ENTER_BACKWARD, self._bfloat16, *_pointwise(image, dweight, window),
+            *_gradient(dy), *_NO_SINK, dweight, *_image(image, window),
         )  # fmt: skip
 
     def pool(

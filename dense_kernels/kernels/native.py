@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-APPEND, EXPORT, CONV, CONV_BACKWARD, POOL, POOL_BACKWARD, SETTLE, SPIN = range(8)
+APPEND, EXPORT, CONV, CONV_BACKWARD, ENTER, ENTER_BACKWARD = range(6)
+POOL, POOL_BACKWARD, SETTLE, SPIN = range(6, 10)
 
 _REBUILD = "reinstall dense-kernels, with `pip install -e .` in a checkout"
 

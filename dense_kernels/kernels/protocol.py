@@ -21,13 +21,17 @@ class Grid(NamedTuple):
     batch: int
     sizes: tuple[int, ...]
 
+    @staticmethod
+    def of(features: Tensor) -> "Grid":
+        return Grid(features.shape[0], tuple(features.shape[2:]))
+
     @property
     def pixels(self) -> int:
         return self.batch * math.prod(self.sizes)
 
 
 class Window(NamedTuple):
-    """A pooling window. Averaging windows have no padding and do not overlap."""
+    """The window of a convolution or a pool. An average pool's has no padding or overlap."""
 
     maximum: bool
     size: tuple[int, ...]
@@ -106,6 +110,12 @@ class Kernels(Protocol):
     activates_outputs: ClassVar[bool]
     """Whether `conv` takes `then`, and gains by it."""
 
+    enters: ClassVar[bool]
+    """Whether a model's first convolution should run through `enter`, rather than as a module."""
+
+    cache_bytes: int | None
+    """If it gains by taking a batch in parts: the size of a buffer that stays in its cache."""
+
     settings: Hashable | None
     """Whatever else decides its calls, if it makes them through `tape.call`; otherwise None."""
 
@@ -153,6 +163,17 @@ class Kernels(Protocol):
         dweight: Tensor | None,
     ) -> None:
         """The backward pass of `conv`."""
+
+    def enter(
+        self, image: Tensor, weight: Tensor, window: Window, out: Tensor, moments: Moments | None
+    ) -> None:
+        """`out = conv(image, weight)` with the window's stride and zero padding, of any size.
+
+        `image` is `[N, C, ...]` with any strides. `weight` and its gradient are channels-last.
+        """
+
+    def enter_backward(self, image: Tensor, window: Window, dy: Gradient, dweight: Tensor) -> None:
+        """The gradient of `enter`'s weight."""
 
     def pool(
         self, x: Tensor, norm: Norm, grid: Grid, window: Window, out: Tensor, argmax: Tensor | None
@@ -211,6 +232,11 @@ def is_matrix(features: Tensor) -> bool:
             return False
         step *= features.shape[axis]
     return True
+
+
+def channels_last(features: Tensor) -> Tensor:
+    """The same values, channels-last, for any number of axes."""
+    return features.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
 def is_channels_last(features: Tensor) -> bool:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -65,10 +65,11 @@ def _drain(g: Tensor, x: Tensor, activated: Tensor, norm: Norm | None, sink: Sin
         sink.partial.copy_(g)
 
 
-def _conv_geometry(weight: Tensor) -> tuple[list[int], list[int], list[int], bool, list[int], int]:
+def _conv_geometry(weight: Tensor, window: Window | None = None) -> tuple[Any, ...]:
     """Stride, padding, dilation, transposed, output padding and groups."""
-    axes = weight.dim() - 2
-    return [1] * axes, [side // 2 for side in weight.shape[2:]], [1] * axes, False, [0] * axes, 1
+    ones = [1] * (weight.dim() - 2)
+    stride, padding = window[2:] if window else (ones, [side // 2 for side in weight.shape[2:]])
+    return stride, padding, ones, False, [0] * len(ones), 1
 
 
 def _padding(window: Window) -> list[int]:
@@ -95,6 +96,8 @@ class ReferenceKernels:
     """See `Kernels`."""
 
     activates_outputs: ClassVar[bool] = True
+    enters: ClassVar[bool] = True
+    cache_bytes: int | None = None
     settings: Hashable | None = None
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -111,12 +114,12 @@ class ReferenceKernels:
         return weights
 
     def append(self, features: Tensor, out: Tensor, moments: Moments | None) -> None:
-        as_features(out, Grid(len(features), features.shape[2:])).copy_(features)
+        as_features(out, Grid.of(features)).copy_(features)
         if moments is not None:
             self.moments(out, moments)
 
     def export(self, x: Tensor, features: Tensor) -> None:
-        features.copy_(as_features(x, Grid(len(features), features.shape[2:])))
+        features.copy_(as_features(x, Grid.of(features)))
 
     def moments(self, x: Tensor, out: Moments) -> None:
         # The second pass makes a constant channel's mean exact.
@@ -125,6 +128,11 @@ class ReferenceKernels:
         rest = shifted.mean(0)
         out.var.copy_(shifted.sub_(rest).square_().mean(0))
         out.mean.copy_(rough + rest)
+
+    def _convolved(self, x: Tensor, weight: Tensor, window: Window | None = None) -> Tensor:
+        x, weight = x.to(self.dtype), weight.to(self.dtype)
+        with torch.autocast(self.device.type, enabled=False):
+            return _rows(torch.convolution(x, weight, None, *_conv_geometry(weight, window)))
 
     def conv(
         self,
@@ -136,10 +144,8 @@ class ReferenceKernels:
         moments: Moments | None,
         then: Norm | None = None,
     ) -> None:
-        activated = as_features(_activate(x, norm).to(self.dtype), grid)
-        with torch.autocast(self.device.type, enabled=False):
-            y = torch.convolution(activated, weight.to(self.dtype), None, *_conv_geometry(weight))
-        out.copy_(_activate(_rows(y), then))
+        y = self._convolved(as_features(_activate(x, norm), grid), weight)
+        out.copy_(_activate(y, then))
         if moments is not None:
             self.moments(out, moments)
 
@@ -165,6 +171,24 @@ class ReferenceKernels:
         if dweight is not None:
             dweight.copy_(dw)
         _drain(_rows(g), x, activated, norm, sink)
+
+    def enter(
+        self, image: Tensor, weight: Tensor, window: Window, out: Tensor, moments: Moments | None
+    ) -> None:
+        out.copy_(self._convolved(image, weight, window))
+        if moments is not None:
+            self.moments(out, moments)
+
+    def enter_backward(self, image: Tensor, window: Window, dy: Gradient, dweight: Tensor) -> None:
+        _, found, _ = torch.ops.aten.convolution_backward(
+            as_features(_settled(dy).to(self.dtype), window.pooled(Grid.of(image))),
+            image.to(self.dtype),
+            torch.empty_like(dweight, dtype=self.dtype),
+            None,
+            *_conv_geometry(dweight, window),
+            [False, True, False],
+        )
+        dweight.copy_(found)
 
     def pool(
         self, x: Tensor, norm: Norm, grid: Grid, window: Window, out: Tensor, argmax: Tensor | None

@@ -7,4 +7,5 @@ class ShapeKernels(ReferenceKernels):
     def _skip(self, *args: object, **kwargs: object) -> None:
         pass
 
-    append = export = moments = conv = conv_backward = pool = pool_backward = settle = _skip
+    append = export = moments = conv = conv_backward = enter = enter_backward = _skip
+    pool = pool_backward = settle = _skip

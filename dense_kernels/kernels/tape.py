@@ -5,9 +5,10 @@ compute. A tape holds the outcome: allocations, kernel calls with addresses as o
 odd PyTorch operator. It holds no tensor and no value of one.
 """
 
+import dataclasses
 import functools
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,8 +16,10 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .forms import same_forms
+
 Tensors = Sequence[Tensor | None]
-_MOST_TAPES = 512
+_MOST_KEYS, _MOST_ALIKE = 512, 8
 _local = threading.local()
 
 
@@ -171,43 +174,49 @@ class _Recorder(TorchDispatchMode):
         return _Tape(self.steps, views, len(self.layouts) - self.inputs) if self.faithful else None
 
 
-_SEEN_ONCE, _UNRECORDABLE = object(), object()
-_tapes: OrderedDict[Hashable, Any] = OrderedDict()
+@dataclasses.dataclass
+class _Pass:
+    """One that has been seen before."""
+
+    same_forms: Callable[..., bool]
+    recorded: bool = False
+    tape: _Tape | None = None  # also None if the recording was unfaithful
+
+
+_passes: OrderedDict[Hashable, deque[_Pass]] = OrderedDict()
 _lock = threading.Lock()
 
 
 def run(plan: Hashable, tensors: Tensors, work: Callable[[], Tensors]) -> Tensors:
     """`work()`, which may read `tensors` and must be decided by their layouts and `plan`.
 
-    It is recorded the second time that it is seen, so that shapes which never return cost nothing.
+    It is recorded the second time that it is seen, so that shapes which never return cost little.
     """
     inputs = [tensor for tensor in tensors if tensor is not None]
-    addresses = [tensor.data_ptr() for tensor in inputs]
+    addresses = list(map(Tensor.data_ptr, inputs))
     if not all(addresses):
         return work()
     key = (
         plan,
+        inputs[0].shape,
         bytes([tensor is None for tensor in tensors]),
         bytes([address & 15 for address in addresses]),
-        *[(tensor.shape, tensor.stride(), tensor.dtype) for tensor in inputs],
     )
     with _lock:
-        state = _tapes.get(key)
-        if state is None:
-            _tapes[key] = _SEEN_ONCE
-            if len(_tapes) > _MOST_TAPES:
-                _tapes.popitem(last=False)
-    if isinstance(state, _Tape):
-        return state.play(inputs, addresses)
-    if state is not _SEEN_ONCE:
-        return work()
+        if (alike := _passes.get(key)) is None:
+            alike = _passes[key] = deque(maxlen=_MOST_ALIKE)
+            if len(_passes) > _MOST_KEYS:
+                _passes.popitem(last=False)
+        seen = next((each for each in alike if each.same_forms(*inputs)), None)
+        if seen is None:
+            alike.appendleft(_Pass(same_forms(inputs)))
+    if seen is None or seen.recorded:
+        return seen.tape.play(inputs, addresses) if seen and seen.tape else work()
     _local.recorder = recorder = _Recorder(inputs)
     try:
         with recorder:
             outputs = work()
     finally:
         _local.recorder = None
-    with _lock:
-        if key in _tapes:
-            _tapes[key] = recorder.finish(outputs) or _UNRECORDABLE
+    seen.tape, seen.recorded = recorder.finish(outputs), True
     return outputs

@@ -21,6 +21,7 @@ from .protocol import (
     Norm,
     Sink,
     Window,
+    channels_last,
     statistics_dtype,
 )
 from .reference import ReferenceKernels
@@ -44,6 +45,7 @@ class Trial(NamedTuple):
     channels_last: bool = False  # weights and features
     offset: int = 0  # columns before each matrix
     float32_buffer: bool = False
+    entry: Window | None = None  # if given, only `enter` and its backward run
 
 
 _GRID = Grid(2, (9, 10))
@@ -52,6 +54,7 @@ TRIALS = (
     Trial(_GRID, 160, 128, (1, 1), Window(False, (2, 2), (2, 2), (0, 0))),
     Trial(_GRID, 128, 32, (3, 3), Window(True, (3, 3), (2, 2), (1, 1)), accumulate=False),
     Trial(_GRID, 72, 256, (1, 1), norm=False, accumulate=False, corrected=False),
+    Trial(_GRID, 3, 64, (), entry=Window(False, (7, 7), (2, 2), (3, 3))),
 )
 
 
@@ -111,11 +114,7 @@ class _Run:
         )
 
     def laid_out(self, tensor: Tensor) -> Tensor:
-        return (
-            tensor.movedim(1, -1).contiguous().movedim(-1, 1)
-            if self.trial.channels_last
-            else tensor
-        )
+        return channels_last(tensor) if self.trial.channels_last else tensor
 
     def moments_error(self, name: str, x: Tensor, moments: Moments) -> None:
         """Moments are those of the values as stored, so they are judged against those."""
@@ -125,95 +124,85 @@ class _Run:
             torch.stack([(moments.mean - mean) / scale.sqrt(), (moments.var - var) / scale]) + 1
         )
 
+    def gradient(self, name: str, rows: int) -> Gradient:
+        outputs = self.trial.outputs
+        partial = self.matrix(f"{name} dy", rows, outputs, self.buffer_dtype, True)
+        if not self.trial.corrected:
+            return Gradient(partial)
+        correction = Correction(self.draw(outputs), self.draw(outputs, most=1), self.draw(outputs))
+        values = self.matrix(f"{name} y", rows, outputs, self.buffer_dtype, True)
+        return Gradient(partial, values, correction)
+
+    def moments(self, columns: int) -> Moments:
+        return Moments(self.draw(columns), self.draw(columns))
+
     def all(self) -> dict[str, Tensor]:
+        if self.trial.entry is not None:
+            self.entry(self.trial.entry)
+            return self.results
+        x = self.copies()
+        self.convolution(x)
+        if self.trial.window is not None:
+            self.pooling(x, self.trial.window)
+        return self.results
+
+    def copies(self) -> Tensor:
+        grid, inputs, dtype = self.trial.grid, self.trial.inputs, self.buffer_dtype
+        features = self.laid_out(self.draw(grid.batch, inputs, *grid.sizes, dtype=dtype))
+        x = self.matrix("append", grid.pixels, inputs, dtype, False)
+        appended, taken = self.moments(inputs), self.moments(inputs)
+        self.kernels.append(features, x, appended)
+        self.kernels.moments(x, taken)
+        self.moments_error("append's moments", x, appended)
+        self.moments_error("moments", x, taken)
+        self.results["export"] = x.new_full(features.shape, math.nan)
+        self.kernels.export(x, self.results["export"])
+        return x
+
+    def convolution(self, x: Tensor) -> None:
         trial, kernels = self.trial, self.kernels
         grid, inputs, outputs = trial.grid, trial.inputs, trial.outputs
-        features = self.laid_out(
-            self.draw(grid.batch, inputs, *grid.sizes, dtype=self.buffer_dtype)
-        )
-        x = self.matrix("append", grid.pixels, inputs, self.buffer_dtype, False)
-        for name in ("append's moments", "moments"):
-            moments = Moments(self.draw(inputs), self.draw(inputs))
-            if name == "moments":
-                kernels.moments(x, moments)
-            else:
-                kernels.append(features, x, moments)
-            self.moments_error(name, x, moments)
-        self.results["export"] = torch.full(
-            features.shape, math.nan, dtype=x.dtype, device=self.device
-        )
-        kernels.export(x, self.results["export"])
-
         norm = self.norm(inputs) if trial.norm else None
         original = self.laid_out(self.draw(outputs, inputs, *trial.sides, most=1))
         (weight,) = kernels.prepare([original])
         y = self.matrix("conv", grid.pixels, outputs, self.buffer_dtype, False)
-        moments = Moments(self.draw(outputs), self.draw(outputs))
+        moments = self.moments(outputs)
         kernels.conv(x, norm, weight, grid, y, moments)
         self.moments_error("conv's moments", y, moments)
 
-        dy = Gradient(self.matrix("dy", grid.pixels, outputs, self.buffer_dtype, True))
-        if trial.corrected:
-            correction = Correction(
-                self.draw(outputs), self.draw(outputs, most=1), self.draw(outputs)
-            )
-            dy = Gradient(
-                dy.partial,
-                self.matrix("y", grid.pixels, outputs, self.buffer_dtype, True),
-                correction,
-            )
+        then = self.norm(outputs)
+        if kernels.activates_outputs and math.prod(trial.sides) == 1:
+            activated = self.matrix("activated conv", grid.pixels, outputs, self.dtype, False)
+            kernels.conv(x, norm, weight, grid, activated, None, then)
+
+        dy = self.gradient("conv", grid.pixels)
         kernels.settle(dy, self.matrix("settle", grid.pixels, outputs, self.dtype, False))
         dweight = torch.full_like(original, math.nan) if trial.dweight else None
-        kernels.conv_backward(
-            x,
-            norm,
-            weight,
-            grid,
-            dy,
-            self.sink("conv_backward", x, norm, trial.accumulate),
-            dweight,
-        )
+        sink = self.sink("conv_backward", x, norm, trial.accumulate)
+        kernels.conv_backward(x, norm, weight, grid, dy, sink, dweight)
         if dweight is not None:
             self.results["conv_backward dweight"] = dweight
 
-        if trial.window is not None:
-            norm, rows = self.norm(inputs), trial.window.pooled(grid).pixels
-            argmax = (
-                torch.zeros(rows, inputs, dtype=torch.uint8, device=self.device)
-                if trial.window.maximum
-                else None
-            )
-            kernels.pool(
-                x,
-                norm,
-                grid,
-                trial.window,
-                self.matrix("pool", rows, inputs, self.dtype, False),
-                argmax,
-            )
-            dpooled = self.matrix("dpooled", rows, inputs, self.dtype, True)
-            kernels.pool_backward(
-                x,
-                norm,
-                grid,
-                trial.window,
-                dpooled,
-                argmax,
-                self.sink("pool_backward", x, norm, False),
-            )
+    def pooling(self, x: Tensor, window: Window) -> None:
+        grid, inputs = self.trial.grid, self.trial.inputs
+        norm, rows = self.norm(inputs), window.pooled(grid).pixels
+        argmax = x.new_zeros(rows, inputs, dtype=torch.uint8) if window.maximum else None
+        pooled = self.matrix("pool", rows, inputs, self.dtype, False)
+        self.kernels.pool(x, norm, grid, window, pooled, argmax)
+        dpooled = self.matrix("dpooled", rows, inputs, self.dtype, True)
+        sink = self.sink("pool_backward", x, norm, False)
+        self.kernels.pool_backward(x, norm, grid, window, dpooled, argmax, sink)
 
-        then = self.norm(outputs)
-        if kernels.activates_outputs and math.prod(trial.sides) == 1:
-            kernels.conv(
-                x,
-                norm,
-                weight,
-                grid,
-                self.matrix("activated conv", grid.pixels, outputs, self.dtype, False),
-                None,
-                then,
-            )
-        return self.results
+    def entry(self, window: Window) -> None:
+        grid, inputs, outputs = self.trial.grid, self.trial.inputs, self.trial.outputs
+        image = self.laid_out(self.draw(grid.batch, inputs, *grid.sizes, dtype=self.buffer_dtype))
+        weight = channels_last(self.draw(outputs, inputs, *window.size, most=1))
+        rows, moments = window.pooled(grid).pixels, self.moments(outputs)
+        y = self.matrix("enter", rows, outputs, self.dtype, False)
+        self.kernels.enter(image, weight, window, y, moments)
+        self.moments_error("enter's moments", y, moments)
+        dweight = self.results["enter_backward"] = torch.full_like(weight, math.nan)
+        self.kernels.enter_backward(image, window, self.gradient("enter", rows), dweight)
 
 
 @torch.no_grad()
@@ -221,8 +210,10 @@ def disagreements(
     backend: Backend, device: torch.device, dtype: torch.dtype, trial: Trial
 ) -> list[str]:
     """The results in which `backend` differs from the reference."""
-    cpu = torch.device("cpu")
-    found = _Run(backend(device, dtype), device, dtype, trial).all()
+    cpu, kernels = torch.device("cpu"), backend(device, dtype)
+    if trial.entry is not None and not kernels.enters:
+        return []
+    found = _Run(kernels, device, dtype, trial).all()
     exact = _Run(ReferenceKernels(cpu, torch.float64), cpu, torch.float64, trial).all()
     faults = []
     for name, result in found.items():

@@ -5,6 +5,7 @@ to 1e-10. Errors are relative L2 norms, and each is the median over the seeds gi
 """
 
 import copy
+import functools
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -14,7 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from .precision import FLOAT64, Precision, channels_last
+from ..kernels.protocol import channels_last
+from .precision import FLOAT64, Precision
 
 FLOAT64_TOLERANCE = 1e-10
 
@@ -99,12 +101,20 @@ def clear_relu_inputs(case: Case, precision: Precision) -> None:
 
 
 def observe(
-    model: nn.Module, x: Tensor, precision: Precision, device: str = "cpu", last: bool = False
+    model: nn.Module,
+    x: Tensor,
+    precision: Precision,
+    device: str = "cpu",
+    last: bool = False,
+    input_gradient: bool = True,
 ) -> dict[str, Tensor]:
-    """The output, gradients and running statistics of one step of a copy of `model`."""
+    """The output, gradients and running statistics of one step of a copy of `model`.
+
+    A first convolution is ours only without `input_gradient`.
+    """
     model = copy.deepcopy(model).to(device, precision.parameters)
-    x = x.detach().to(device, precision.parameters)
-    x = (channels_last(x) if last else x.contiguous()).requires_grad_()
+    values = x.detach().to(device, precision.parameters)
+    x = (channels_last(values) if last else values.contiguous()).requires_grad_(input_gradient)
     with precision.autocast(device):
         y = model(x)
     if isinstance(y, (list, tuple)):
@@ -160,6 +170,7 @@ def compare(
     *,
     seeds: Iterable[int] = range(3),
     last: bool = False,
+    input_gradient: bool = True,
 ) -> list[Finding]:
     """Holds one forward and backward pass of the cases that `build` draws to the rule."""
 
@@ -171,10 +182,12 @@ def compare(
         clear_relu_inputs(case, precision)
         case.ours.load_state_dict(case.stock.state_dict())
         layouts = () if precision == FLOAT64 else (False, True)
+        seen = functools.partial(observe, x=case.x, input_gradient=input_gradient)
+        own = functools.partial(seen, precision=precision, device=device)
         return (
-            by_kind(observe(case.stock, case.x, FLOAT64)),
-            by_kind(observe(case.ours, case.x, precision, device, last)),
-            [by_kind(observe(case.stock, case.x, precision, device, layout)) for layout in layouts],
+            by_kind(seen(case.stock, precision=FLOAT64)),
+            by_kind(own(case.ours, last=last)),
+            [by_kind(own(case.stock, last=layout)) for layout in layouts],
         )
 
     with torch.random.fork_rng(devices=[]):

@@ -16,8 +16,9 @@ from torch import Tensor, nn
 import dense_kernels as dk
 
 from ..extras import require
+from ..kernels.protocol import channels_last
 from .accuracy import as_stock
-from .precision import PRECISIONS, Precision, channels_last
+from .precision import PRECISIONS, Precision
 
 IMAGENET = ("densenet121", "densenet161", "densenet169", "densenet201", "densenet264")
 MODES = ("train", "inference", "frozen-bn", "input-gradient")

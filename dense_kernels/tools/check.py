@@ -109,6 +109,7 @@ def outcomes(
                         precision,
                         str(device),
                         seeds=range(7),
+                        input_gradient=shape[1] > 3,  # as in use: images get none
                     )
                 if subject == model:  # see docs/accuracy.md
                     findings = [finding for finding in findings if "gradient" not in finding.name]

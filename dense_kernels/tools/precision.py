@@ -1,9 +1,8 @@
-"""The precisions and layouts in which a model is measured."""
+"""The precisions in which a model is measured."""
 
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 
 class Precision(NamedTuple):
@@ -27,7 +26,3 @@ PRECISIONS = {
         Precision("pure-fp16", torch.float16, torch.float16),
     )
 }
-
-
-def channels_last(x: Tensor) -> Tensor:
-    return x.movedim(1, -1).contiguous().movedim(-1, 1)

@@ -58,7 +58,7 @@ def test_frozen_layers_get_no_gradient_and_cost_no_backward(same_as_stock, monke
         "conv_backward",
         lambda *args: calls.append(args[-1] is not None) or original(*args),
     )
-    dk.kernels.tape._tapes.clear()
+    dk.kernels.tape._passes.clear()
 
     def use(model, x):
         model.requires_grad_(

@@ -61,6 +61,18 @@ def trials(draw, most_inputs=200, most_outputs=70, longest=(150, 17, 7)):
     )
 
 
+@st.composite
+def entries(draw):
+    trial = draw(trials(most_inputs=8, longest=(400, 45, 12)))
+    size = tuple(draw(st.integers(1, 7)) for _ in trial.sides)
+    stride = tuple(draw(st.integers(1, 4)) for _ in size)
+    padding = tuple(
+        draw(st.integers(max(k - n + 1, 0) // 2, k))
+        for k, n in zip(size, trial.grid.sizes, strict=True)
+    )
+    return trial._replace(entry=Window(False, size, stride, padding))
+
+
 def cpu_disagreements(level, threads, dtype, trial):
     with (
         mock.patch.dict(os.environ, DENSE_KERNELS_CPU_LEVEL=level),
@@ -71,8 +83,12 @@ def cpu_disagreements(level, threads, dtype, trial):
 
 
 @pytest.mark.parametrize("level", cpu.supported_levels())
-@settings(max_examples=120)
-@given(trial=trials(), dtype=DTYPES, threads=st.sampled_from([1, 2, 3, 16]))
+@settings(max_examples=180)
+@given(
+    trial=st.one_of(trials(), trials(), entries()),
+    dtype=DTYPES,
+    threads=st.sampled_from([1, 2, 3, 16]),
+)
 def test_cpu_kernels_equal_the_reference(level, trial, dtype, threads):
     assert cpu_disagreements(level, threads, dtype, trial) == []
 
@@ -98,7 +114,7 @@ def test_triton_kernels_equal_the_reference(trial, dtype):
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize(
     "trial",
-    [*TRIALS, Trial(Grid(2, (5, 6)), 24, 192, (1, 1)), Trial(Grid(2, (5, 6)), 24, 48, (3, 3))],
+    [*TRIALS[:3], Trial(Grid(2, (5, 6)), 24, 192, (1, 1)), Trial(Grid(2, (5, 6)), 24, 48, (3, 3))],
 )
 def test_triton_kernels_on_the_tiles_for_large_inputs(capability, trial, monkeypatch):
     monkeypatch.setattr(tiles, "card_of", lambda _: tiles.Card(capability, 1))

@@ -30,10 +30,10 @@ def test_playback_equals_a_fresh_pass_bit_for_bit(device, make, monkeypatch):
         x = torch.randn(2, 8, 6, 7, device=device, requires_grad=True)
         return state_after_step(make().to(device), x), x.grad
 
-    tape._tapes.clear()
+    tape._passes.clear()
     expected = step(1)
     step(2)
-    assert tape._tapes and all(isinstance(each, tape._Tape) for each in tape._tapes.values())
+    assert tape._passes and all(each.tape for alike in tape._passes.values() for each in alike)
     monkeypatch.setattr("dense_kernels.schedule._Pass.__init__", None)
     torch.testing.assert_close(step(1), expected, rtol=0, atol=0)
 
@@ -42,7 +42,7 @@ def test_a_tape_recorded_with_tied_weights_is_not_used_for_untied_ones():
     untied, x = dk.DenseBlock(2, 8, 2, 4).eval(), torch.randn(2, 8, 4, 4)
     tied = copy.deepcopy(untied)
     tied.denselayer2.conv2.weight = tied.denselayer1.conv2.weight
-    tape._tapes.clear()
+    tape._passes.clear()
     expected = untied(x)
     tied(x), tied(x)
     assert torch.equal(untied(x), expected)

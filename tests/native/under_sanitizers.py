@@ -44,4 +44,12 @@ for level in cpu.supported_levels():
         fused = model.features[stem].extend(head)
         fused(x).float().square().mean().backward()
         assert x.grad.shape == x.shape
+
+        first = model.features.conv0 = type(model.features.conv0)(
+            draw.randint(1, 5), channels, *[draw.randint(1, n) for n in (7, 3)], 3, bias=False
+        ).to(dtype)
+        image = torch.randn(2, *sizes, first.in_channels).to(dtype).movedim(-1, 1)
+        image = image if draw.random() < 0.5 else image.contiguous()
+        model.features[:4](image).float().square().mean().backward()
+        assert first.weight.grad.shape == first.weight.shape
 print("clean")

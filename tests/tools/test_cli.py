@@ -134,7 +134,9 @@ def test_check_passes_and_can_fail(run, monkeypatch):
         "dense_kernels.kernels.cpu._norm",
         lambda norm, real=cli.check.cpu._norm: real(norm and norm._replace(eps=norm.eps * 2)),
     )
-    monkeypatch.setattr("dense_kernels.kernels.tape._tapes", type(cli.check.kernels.tape._tapes)())
+    monkeypatch.setattr(
+        "dense_kernels.kernels.tape._passes", type(cli.check.kernels.tape._passes)()
+    )
     assert re.search(r"\d+ of \d+ checks failed", run("check", status=1))
 
 

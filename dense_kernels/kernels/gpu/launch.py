@@ -89,6 +89,8 @@ def _pass_tile(channels: int) -> tuple[int, int, int]:
 class TritonKernels(ReferenceKernels):
     """See `Kernels`. Allocation is the reference's, as are the copies if nvcc built nothing."""
 
+    enters = False  # cuDNN's output serves as the stem's buffer as it is
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         self.card = tiles.card_of(device)
