@@ -4,8 +4,8 @@ A library that cannot be built is left out, with the reason in `_dense_kernels_b
 where `dense-kernels check` reports it.
 """
 
-import hashlib
 import os
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -15,7 +15,8 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-SOURCES = Path(__file__).resolve().parent / "csrc"
+_shared = runpy.run_path(str(Path(__file__).parent / "dense_kernels/kernels/sources.py"))
+SOURCES, source_hash = _shared["SOURCES"], _shared["source_hash"]
 RECORD = "_dense_kernels_build.py"
 
 AVX2 = "-mavx2 -mfma -mf16c"
@@ -31,14 +32,6 @@ NVCC_FLAGS = (
     "-gencode arch=compute_75,code=[sm_75,compute_75] -gencode arch=compute_80,code=sm_80 "
     "-gencode arch=compute_90,code=sm_90"
 )
-
-
-def source_hash() -> str:
-    """As `dense_kernels.kernels.native` computes it."""
-    files = sorted(
-        path for path in SOURCES.rglob("*") if path.suffix in (".h", ".cpp", ".cu", ".cuh")
-    )
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:16]
 
 
 def cpu_commands(define: str) -> dict[str, tuple[list[str], str]]:

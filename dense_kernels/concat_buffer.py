@@ -30,7 +30,7 @@ class ConcatBuffer:
                 )
             self._require_room(first.shape[1])
         if _is_eager(first):
-            grid = Grid(first.shape[0], first.shape[2:])
+            grid = Grid.of(first)
             with torch.inference_mode(False):  # or a later step could not save its views
                 self._matrix = first.new_empty(grid.pixels, capacity)
             self._view = _Append.apply(self._matrix, None, first)
@@ -109,7 +109,7 @@ class _Append(torch.autograd.Function):
                 return []
 
             kernels.run(kernels.choose(device, dtype), device, dtype, write)
-        return as_features(matrix[:, :end], Grid(features.shape[0], features.shape[2:]))
+        return as_features(matrix[:, :end], Grid.of(features))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor | None, Tensor]:

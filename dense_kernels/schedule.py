@@ -406,15 +406,17 @@ class _Backward(_Pass):
         return torch.empty_like(weight).copy_(found)
 
     def input_gradient(self) -> Tensor:
-        gradient, last = self.buffer_gradient(self.columns.input), self.first.channels_last
-        if self.in_place:
-            # A stem's gradient is the largest tensor of the step: do not make a second one.
-            self.kernels.settle(gradient, self.partial)
+        gradient = self.buffer_gradient(self.columns.input)
+        if self.first.channels_last and not self.in_place:
+            dx = self.kernels.will_fill(_new_features(self.buffer, self.first))
+            self.kernels.settle(gradient, as_matrix(dx))
+            return dx
+        if gradient.correction is not None:
+            self.kernels.settle(gradient, gradient.partial)
+        if self.in_place:  # a stem's gradient is the largest tensor of the step: make no second one
             return as_features(self.partial, self.grid)
         dx = self.kernels.will_fill(_new_features(self.buffer, self.first))
-        self.kernels.settle(gradient, as_matrix(dx) if last else gradient.partial)
-        if not last:
-            self.kernels.export(gradient.partial, dx)
+        self.kernels.export(gradient.partial, dx)
         return dx
 
 

@@ -55,6 +55,7 @@ def _submit(level: int, operation: int, *fields: float) -> Any:
     return _library().dk_run(level, operation, _LAYOUTS[operation].pack(*fields))
 
 
+@functools.cache
 def supported_levels() -> tuple[str, ...]:
     return LEVELS[: _library().dk_best_level() + 1]
 
@@ -108,16 +109,11 @@ def _sink(sink: Sink) -> tuple[object, ...]:
     return *matrix(sink.partial), sink.accumulate, *sums, *(sink.correction or (0, 0, 0))
 
 
-def _window(window: Window) -> tuple[int, ...]:
-    maximum, size, stride, padding = window
-    return maximum, *three_axes(size), *three_axes(stride), *three_axes(padding, 0)
-
-
 def _pooling(
     x: Tensor, norm: Norm, grid: Grid, window: Window, pooled: Tensor, argmax: Tensor | None
 ) -> tuple[object, ...]:
     return (
-        *matrix(x), *_norm(norm), grid.batch, *three_axes(grid.sizes), *_window(window),
+        *matrix(x), *_norm(norm), grid.batch, *three_axes(grid.sizes), window.maximum, *window.three_axes(),
         *matrix(pooled), optional(argmax),
     )  # fmt: skip
 
@@ -134,7 +130,7 @@ def _pointwise(image: Tensor, weight: Tensor, window: Window) -> tuple[object, .
 def _image(image: Tensor, window: Window) -> tuple[object, ...]:
     sizes = image.shape[1], *three_axes(image.shape[2:])
     strides = *image.stride()[:2], *three_axes(image.stride()[2:], 0)
-    return image, DTYPES[image.dtype], *sizes, *strides, *_window(window)
+    return image, DTYPES[image.dtype], *sizes, *strides, window.maximum, *window.three_axes()
 
 
 class CpuKernels:

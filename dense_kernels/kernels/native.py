@@ -2,13 +2,14 @@
 
 import ctypes
 import functools
-import hashlib
 import importlib
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from .sources import source_hash
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 APPEND, EXPORT, CONV, CONV_BACKWARD, ENTER, ENTER_BACKWARD = range(6)
@@ -36,20 +37,9 @@ def library(name: str) -> Library:
         handle.dk_source_hash.restype = ctypes.c_char_p
     except (OSError, AttributeError) as error:
         return Library(None, f"the {name} library will not load: {error}")
-    if handle.dk_source_hash().decode() != (_checkout_hash() or record.SOURCE_HASH):
+    if handle.dk_source_hash().decode() != (source_hash() or record.SOURCE_HASH):
         return Library(None, f"the {name} library was built from other sources; {_REBUILD}")
     return Library(handle)
-
-
-def _checkout_hash() -> str | None:
-    """The hash that setup.py embeds, if this package is running from a checkout."""
-    sources = Path(__file__).resolve().parents[2] / "csrc"
-    if not (sources / "interface.h").is_file():
-        return None
-    files = sorted(
-        path for path in sources.rglob("*") if path.suffix in (".h", ".cpp", ".cu", ".cuh")
-    )
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:16]
 
 
 def matrix(x: Tensor) -> tuple[object, ...]:

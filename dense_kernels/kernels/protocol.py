@@ -38,6 +38,10 @@ class Window(NamedTuple):
     stride: tuple[int, ...]
     padding: tuple[int, ...]
 
+    def three_axes(self) -> tuple[int, ...]:
+        """The size, the stride and the padding, each as (depth, height, width)."""
+        return *three_axes(self.size), *three_axes(self.stride), *three_axes(self.padding, 0)
+
     def pooled(self, grid: Grid) -> Grid:
         axes = zip(grid.sizes, self.size, self.stride, self.padding, strict=True)
         return Grid(grid.batch, tuple([(n + 2 * p - k) // s + 1 for n, k, s, p in axes]))

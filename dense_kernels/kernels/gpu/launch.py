@@ -76,10 +76,6 @@ def _geometry(grid: Grid) -> tuple[int, ...]:
     return grid.pixels, *sizes, *map(divisor, sizes)
 
 
-def _window(window: Window) -> tuple[int, ...]:
-    return *three_axes(window.size), *three_axes(window.stride), *three_axes(window.padding, 0)
-
-
 def _pass_tile(channels: int) -> tuple[int, int, int]:
     """Rows, columns, and programs across."""
     columns = 32 if channels <= 32 else 64
@@ -331,7 +327,7 @@ class TritonKernels(ReferenceKernels):
         channels = x.shape[1]
         launch(
             pool_forward, (ceil_div(out.shape[0], 16) * ceil_div(channels, 64),), x, x.stride(0), channels, *norm,
-            *three_axes(grid.sizes), *_window(window), *_geometry(window.pooled(grid)), out, out.stride(0), argmax,
+            *three_axes(grid.sizes), *window.three_axes(), *_geometry(window.pooled(grid)), out, out.stride(0), argmax,
             X_ALIGN=_wide(x), OUT_ALIGN=_exact(_wide(out), channels), MAXIMUM=window.maximum,
             ROWS=16, COLUMNS=64,
         )  # fmt: skip
@@ -355,7 +351,7 @@ class TritonKernels(ReferenceKernels):
         reach = list(map(ceil_div, three_axes(window.size), steps))
         launch(
             pool_backward, (groups * across,), x, x.stride(0), channels, *norm,
-            *three_axes(window.pooled(grid).sizes), *_window(window), *map(divisor, steps), *_geometry(grid),
+            *three_axes(window.pooled(grid).sizes), *window.three_axes(), *map(divisor, steps), *_geometry(grid),
             dy, dy.stride(0), argmax, sink.partial, sink.partial.stride(0), sums, run,
             X_ALIGN=_wide(x, sink.partial), DY_ALIGN=_wide(dy) if argmax is None else _exact(_wide(dy), channels),
             REACH_Z=reach[0], REACH_Y=reach[1], REACH_X=reach[2], ROWS=16, COLUMNS=64,
