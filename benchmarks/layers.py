@@ -57,7 +57,7 @@ def layers(
         dy = Gradient(matrix(outputs), matrix(outputs), Correction(*vectors(3, outputs)))
         flops = 2 * grid.pixels * raw.numel()
         run = functools.partial(
-            backend.conv, x, norm, weight, grid, y, Moments(*vectors(2, outputs))
+            backend.conv, x, norm, weight, grid, y, Moments(*vectors(2, outputs)), rough=taps == 3
         )
         yield Layer(f"{taps}x{taps} forward", side, run, x.nbytes + y.nbytes, flops)
         run = functools.partial(

@@ -111,6 +111,7 @@ struct ConvCall {
   Grid grid;
   Matrix out;
   Moments moments;
+  Index rough;
 };
 
 struct ConvBackwardCall {

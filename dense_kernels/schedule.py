@@ -145,10 +145,11 @@ class _Pass:
         grid: Grid,
         out: Tensor,
         moments: Moments | None,
+        rough: bool = False,
     ) -> None:
-        unit = self.units[index]
+        unit, weight = self.units[index], self.weights[index]
         plain = unit.bias is None and unit.keep is None
-        self.kernels.conv(x, norm, self.weights[index], grid, out, moments if plain else None)
+        self.kernels.conv(x, norm, weight, grid, out, moments if plain else None, rough=rough)
         if not plain:
             if unit.bias is not None:
                 out.add_(unit.bias)
@@ -251,7 +252,7 @@ class _Forward(_Pass):
             index += 1
         else:
             x = self.columns.reads[index].of(self.buffer)
-        self.convolve(index, x, self.norm(index), self.grid, out, moments)
+        self.convolve(index, x, self.norm(index), self.grid, out, moments, rough=length == 2)
 
     def output(self, index: int, y: Tensor) -> None:
         stage, grid, last = self.stage, Grid.of(y), self.stage.options.channels_last

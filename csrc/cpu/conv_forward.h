@@ -15,23 +15,25 @@ template <class Scheme>
 class ConvForward {
   using Operands = typename Scheme::Operands;
   using Element = typename Operands::Element;
+  using Staged = typename Scheme::Staged;
   static constexpr bool kDirect = Scheme::kPositions == 1;
   static constexpr Index kPositions = Scheme::kPositions, kChunk = Scheme::kChunk,
                          kPack = Operands::kPack;
+  static constexpr Index kStagedPack = sizeof(float) / sizeof(Staged);
   // Winograd transforms this many channels at a time.
-  static constexpr Index kBlock = 128, kBlockStride = scratch_stride(kBlock);
+  static constexpr Index kBlock = 128, kBlockStride = scratch_stride(kBlock / kPack);
   static constexpr Index kPitch = kChunk * kBlockStride + 16;
 
   struct Scratch {
     Ring ring;
-    Patches<Element> patches;
+    Patches<Staged> patches;
     const float** table;
     Index *places, *pixels;
     float *transformed, *products, *tile;
 
     Scratch(Arena& arena, const ConvForward& conv)
         : ring(arena, conv.scheme_.ring_rows(),
-               ceil_div(conv.inputs_ + (conv.image_ ? Patches<Element>::kSpill : 0), kPack)),
+               ceil_div(conv.inputs_ + (conv.image_ ? Patches<Staged>::kSpill : 0), kStagedPack)),
           patches(arena, conv.image_, conv.call_.grid),
           table(arena.take<const float*>(conv.scheme_.segments * kChunk * Scheme::kPatch)),
           places(arena.take<Index>(kChunk * Scheme::kPixels)),
@@ -131,15 +133,18 @@ class ConvForward {
       for (Index word = 0; word < ceil_div(channels, kPack); ++word) {
         const Vec* from =
             block + word * kPack * channel_step + segment * Scheme::kSegmentTaps * tap_step;
-        Vec g[Scheme::kSegmentTaps], u[kPositions];
-        for (Index t = 0; t < Scheme::kSegmentTaps; ++t) {
-          const Vec terms[] = {from[t * tap_step], from[t * tap_step + (kPack - 1) * channel_step]};
-          g[t] = Operands::word(terms);
-        }
-        Scheme::transform_weight(g, u);
+        Vec g[Scheme::kSegmentTaps], u[kPack][kPositions];
         DK_UNROLL
-        for (Index p = 0; p < kPositions; ++p)
-          store(to + ((p * segments + segment) * words + word) * width, u[p]);
+        for (Index i = 0; i < kPack; ++i) {
+          for (Index t = 0; t < Scheme::kSegmentTaps; ++t)
+            g[t] = from[t * tap_step + i * channel_step];
+          Scheme::transform_weight(g, u[i]);
+        }
+        DK_UNROLL
+        for (Index p = 0; p < kPositions; ++p) {
+          const Vec terms[] = {u[0][p], u[kPack - 1][p]};
+          store(to + ((p * segments + segment) * words + word) * width, Operands::word(terms));
+        }
       }
     }
   }
@@ -147,11 +152,11 @@ class ConvForward {
   void activate(Scratch& scratch, Range rows) const {
     Ring& ring = scratch.ring;
     ring.cover(rows, [&](Range pixels, float* row) {
-      auto* to = reinterpret_cast<Element*>(row);
-      if (image_) return scratch.patches.write(pixels, to, ring.stride() * kPack);
+      auto* to = reinterpret_cast<Staged*>(row);
+      if (image_) return scratch.patches.write(pixels, to, ring.stride() * kStagedPack);
       typed(call_.x.data, call_.x.dtype, [&](auto* x) {
         activation_.apply_rows(x + pixels.first * call_.x.stride, call_.x.stride, pixels.size(), to,
-                               ring.stride() * kPack);
+                               ring.stride() * kStagedPack);
       });
     });
   }
@@ -207,15 +212,17 @@ class ConvForward {
     const Index channels = lesser(kBlock, inputs_ - c);
     for (Index i = 0; i < count; ++i) {
       Scheme::transform_rows(scratch.table + (segment * kChunk + i) * 16, c, channels,
-                             scratch.transformed + i * kBlockStride, kPitch);
+                             reinterpret_cast<Element*>(scratch.transformed + i * kBlockStride),
+                             kPitch * kPack);
     }
     for (Index index = panels.first; index < panels.last; ++index) {
       const Panel panel(index, outputs_);
       for (Index p = 0; p < kPositions; ++p) {
         float* products = scratch.products + p * product_pitch() + (index - panels.first) * kPanel;
         multiply<Operands>(
-            count, panel.width, channels, Strided{scratch.transformed + p * kPitch, kBlockStride},
-            packed(panel) + ((p * scheme_.segments + segment) * words_ + c) * panel.width,
+            count, panel.width, ceil_div(channels, kPack),
+            Strided{scratch.transformed + p * kPitch, kBlockStride},
+            packed(panel) + ((p * scheme_.segments + segment) * words_ + c / kPack) * panel.width,
             {products, width, segment > 0 || c > 0}, prefetcher);
       }
     }

@@ -1,4 +1,6 @@
 // Built once for each instruction set, with DK_RUN naming that build's function.
+#include <type_traits>
+
 #include "conv_backward.h"
 #include "conv_forward.h"
 #include "layout.h"
@@ -9,10 +11,17 @@ namespace {
 
 template <template <class> class Kernel, class Call>
 Index convolve(const Call& call, const Image* image = nullptr) {
+  const Index *side = call.weight.side, *size = call.grid.size;
+  const bool square = side[1] == 3 && side[2] == 3 && size[1] > 1 && size[2] > 1;
 #if defined(__AVX512BF16__)
+  if constexpr (std::is_same_v<Call, ConvCall>) {
+    // Narrowing transformed operands rounds about 1.7 times as much as narrowing plain ones.
+    if (call.bfloat16_operands && square && call.rough)
+      return Kernel<Winograd<Bfloat16Operands>>::run(call, image);
+  }
   if (call.bfloat16_operands) return Kernel<Direct<Bfloat16Operands>>::run(call, image);
 #endif
-  if (Winograd::suits(call.grid, call.weight)) return Kernel<Winograd>::run(call, image);
+  if (square) return Kernel<Winograd<FloatOperands>>::run(call, image);
   return Kernel<Direct<FloatOperands>>::run(call, image);
 }
 

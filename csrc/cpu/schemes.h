@@ -71,6 +71,7 @@ struct Geometry {
 template <class OperandType>
 struct Direct : Geometry {
   using Operands = OperandType;
+  using Staged = typename Operands::Element;  // what the ring holds
   static constexpr Index kPositions = 1, kPixels = 1, kPatch = 1, kChunk = 96;
   Index items = pixels, segments = taps;
 
@@ -118,17 +119,15 @@ struct Direct : Geometry {
 
 // Winograd's F(2x2, 3x3): an item is 2x2 pixels, computed from 4x4 with 16 products instead of 36.
 // A segment is a tap along the depth.
+template <class OperandType>
 struct Winograd : Geometry {
-  using Operands = FloatOperands;
+  using Operands = OperandType;
+  using Staged = float;  // values are narrowed only after their transform
   static constexpr Index kPositions = 16, kPixels = 4, kPatch = 16, kChunk = 24;
   Index across = ceil_div(width, 2), down = ceil_div(height, 2);
   Index items = pixels / (height * width) * down * across, segments = side[0];
 
   using Geometry::Geometry;
-
-  static bool suits(const Grid& grid, const Weight& weight) {
-    return weight.side[1] == 3 && weight.side[2] == 3 && grid.size[1] > 1 && grid.size[2] > 1;
-  }
 
   Index worth_a_task(Index chunks) const { return chunks * kChunk + 2 * halo; }
   Index corner(Index item) const {
@@ -225,7 +224,7 @@ struct Winograd : Geometry {
 
   // out[position * pitch + c] = the transform of the patch's columns [first, first + count).
   static DK_NOINLINE void transform_rows(const float* const* patch, Index first, Index count,
-                                         float* out, Index pitch) {
+                                         typename Operands::Element* out, Index pitch) {
     for (Index c = 0; c < count; c += kLanes) {
       Vec d[16], v[16];
       DK_UNROLL

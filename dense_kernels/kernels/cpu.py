@@ -26,9 +26,9 @@ _LAYOUTS = {
     for operation, fields in {
         native.APPEND: "13q",
         native.EXPORT: "11q",
-        native.CONV: f"q{_MATRIX}{_NORM}16q",
+        native.CONV: f"q{_MATRIX}{_NORM}17q",
         native.CONV_BACKWARD: f"q{_MATRIX}{_NORM}32q",
-        native.ENTER: f"q{_MATRIX}{_NORM}37q",
+        native.ENTER: f"q{_MATRIX}{_NORM}38q",
         native.ENTER_BACKWARD: f"q{_MATRIX}{_NORM}53q",
         native.POOL: f"{_MATRIX}{_NORM}19q",
         native.POOL_BACKWARD: f"{_MATRIX}{_NORM}29q",
@@ -188,11 +188,12 @@ class CpuKernels:
         out: Tensor,
         moments: Moments | None,
         then: Norm | None = None,
+        rough: bool = False,
     ) -> None:
         assert then is None
         self._run(
             native.CONV, self._bfloat16, *matrix(x), *_norm(norm), *_weight(weight),
-            grid.batch, *three_axes(grid.sizes), *matrix(out), *(moments or (0, 0)),
+            grid.batch, *three_axes(grid.sizes), *matrix(out), *(moments or (0, 0)), rough,
         )  # fmt: skip
 
     def conv_backward(
@@ -215,7 +216,7 @@ class CpuKernels:
     ) -> None:
         self._run(
             native.ENTER, self._bfloat16, *_pointwise(image, weight, window), *matrix(out),
-            *(moments or (0, 0)), *_image(image, window),
+            *(moments or (0, 0)), False, *_image(image, window),
         )  # fmt: skip
 
     def enter_backward(self, image: Tensor, window: Window, dy: Gradient, dweight: Tensor) -> None:

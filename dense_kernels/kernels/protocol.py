@@ -153,8 +153,13 @@ class Kernels(Protocol):
         out: Tensor,
         moments: Moments | None,
         then: Norm | None = None,
+        rough: bool = False,
     ) -> None:
-        """`out = then(conv(norm(x), weight))`."""
+        """`out = then(conv(norm(x), weight))`.
+
+        A `rough` x is a bottleneck, and already carries a convolution's rounding errors. The
+        accuracy rule then leaves room for an algorithm that rounds more.
+        """
 
     def conv_backward(
         self,

@@ -143,6 +143,7 @@ class ReferenceKernels:
         out: Tensor,
         moments: Moments | None,
         then: Norm | None = None,
+        rough: bool = False,
     ) -> None:
         y = self._convolved(as_features(_activate(x, norm), grid), weight)
         out.copy_(_activate(y, then))

@@ -45,6 +45,7 @@ class Trial(NamedTuple):
     channels_last: bool = False  # weights and features
     offset: int = 0  # columns before each matrix
     float32_buffer: bool = False
+    rough: bool = False
     entry: Window | None = None  # if given, only `enter` and its backward run
 
 
@@ -52,7 +53,9 @@ _GRID = Grid(2, (9, 10))
 # DenseNet-121's layer shapes, so that a GPU's binaries are mostly ones that a model needs anyway.
 TRIALS = (
     Trial(_GRID, 160, 128, (1, 1), Window(False, (2, 2), (2, 2), (0, 0))),
-    Trial(_GRID, 128, 32, (3, 3), Window(True, (3, 3), (2, 2), (1, 1)), accumulate=False),
+    Trial(
+        _GRID, 128, 32, (3, 3), Window(True, (3, 3), (2, 2), (1, 1)), accumulate=False, rough=True
+    ),
     Trial(_GRID, 72, 256, (1, 1), norm=False, accumulate=False, corrected=False),
     Trial(_GRID, 3, 64, (), entry=Window(False, (7, 7), (2, 2), (3, 3))),
 )
@@ -167,7 +170,7 @@ class _Run:
         (weight,) = kernels.prepare([original])
         y = self.matrix("conv", grid.pixels, outputs, self.buffer_dtype, False)
         moments = self.moments(outputs)
-        kernels.conv(x, norm, weight, grid, y, moments)
+        kernels.conv(x, norm, weight, grid, y, moments, rough=trial.rough)
         self.moments_error("conv's moments", y, moments)
 
         then = self.norm(outputs)

@@ -47,6 +47,7 @@ def trials(draw, most_inputs=200, most_outputs=70, longest=(150, 17, 7)):
             "dweight",
             "channels_last",
             "float32_buffer",
+            "rough",
         )
     }
     grid, offset = Grid(draw(st.integers(1, 3)), sizes), draw(st.sampled_from([0, 0, 3, 8, 12]))
@@ -100,9 +101,9 @@ def test_cpu_kernels_equal_the_reference(level, trial, dtype, threads):
     [((75, 90), 1), ((75, 90), 3), ((9, 21, 40), 3), ((3, 1500), 3), ((900, 2), 3)],
 )
 def test_cpu_kernels_over_many_chunks_and_tasks(level, dtype, sizes, side):
-    assert (
-        cpu_disagreements(level, 2, dtype, Trial(Grid(2, sizes), 20, 5, (side,) * len(sizes))) == []
-    )
+    trial = Trial(Grid(2, sizes), 20, 5, (side,) * len(sizes))
+    for rough in {False, dtype == torch.bfloat16 and side == 3}:
+        assert cpu_disagreements(level, 2, dtype, trial._replace(rough=rough)) == []
 
 
 @settings(max_examples=20)

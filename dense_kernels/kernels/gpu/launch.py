@@ -199,6 +199,7 @@ class TritonKernels(ReferenceKernels):
         out: Tensor,
         moments: Moments | None,
         then: Norm | None = None,
+        rough: bool = False,
     ) -> None:
         pixels, inputs = x.shape
         outputs = out.shape[1]
