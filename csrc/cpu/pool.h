@@ -36,6 +36,13 @@ DK_NOINLINE void pool_group(const PoolCall& call, const Activation& activation, 
   const float volume = float(window.size[0] * window.size[1] * window.size[2]);
   Affine affine[group.kSize];
   group.each([&](int v, Index c, auto) DK_LAMBDA { affine[v] = activation.at(c); });
+  // Windows walk along several lines at once, which the hardware does not foresee.
+  const Index ahead = 2 * rows.size() * window.stride[2] * stride * sizeof(T);
+  const auto activated = [&](Index pixel, int v, Index c, auto n) DK_LAMBDA {
+    const T* from = values + pixel * stride + c;
+    __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(from) + ahead), 0, 2);
+    return relu(affine[v](load(from, n)));
+  };
   Cursor cursor(pooled.size, rows.first);
   for (Index row = rows.first; row < rows.last; ++row, cursor.step()) {
     Index corner[3];
@@ -56,8 +63,7 @@ DK_NOINLINE void pool_group(const PoolCall& call, const Activation& activation, 
             Ints{} + int(((z - corner[0]) * window.size[1] + y - corner[1]) * window.size[2] + x -
                          corner[2]);
         group.each([&](int v, Index c, auto n) DK_LAMBDA {
-          const Ints value =
-              (Ints)relu(affine[v](load(values + pixel * stride + c, n))) & 0x7fffffff;
+          const Ints value = (Ints)activated(pixel, v, c, n) & 0x7fffffff;
           argmax[v] = value > best[v] ? place : argmax[v];
           best[v] = value > best[v] ? value : best[v];
         });
@@ -72,8 +78,7 @@ DK_NOINLINE void pool_group(const PoolCall& call, const Activation& activation, 
       Vec lost[group.kSize] = {};  // Kahan's: the head's window is a whole image
       for_box(box, grid, cursor.image, [&](Index pixel, Index, Index, Index) DK_LAMBDA {
         group.each([&](int v, Index c, auto n) DK_LAMBDA {
-          const Vec term = relu(affine[v](load(values + pixel * stride + c, n))) - lost[v],
-                    sum = result[v] + term;
+          const Vec term = activated(pixel, v, c, n) - lost[v], sum = result[v] + term;
           if (volume > 8) lost[v] = sum < __builtin_inff() ? (sum - result[v]) - term : Vec{};
           result[v] = sum;
         });
