@@ -108,7 +108,9 @@ class _Append(torch.autograd.Function):
                 backend.append(features, out, None)
                 return []
 
-            kernels.run(kernels.choose(device, dtype), device, dtype, write)
+            kernels.run(
+                kernels.choose(device, dtype), device, dtype, write, "append", [features, out]
+            )
         return as_features(matrix[:, :end], Grid.of(features))
 
     @staticmethod

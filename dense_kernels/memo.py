@@ -72,6 +72,11 @@ def remembered(
     return result
 
 
+def forget(model: nn.Module) -> None:
+    for module in model.modules():
+        vars(module).pop(ATTRIBUTE, None)
+
+
 def _watch(roots: list[nn.Module]) -> _Watched | None:
     """None if they hold something that could change unseen, or that must not be kept."""
     inside = [module for root in roots for child in root.children() for module in child.modules()]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from . import memo
 from .autograd import run_stage
 from .preserving import preserved
 
@@ -179,6 +180,7 @@ def profile_memory(model: nn.Module, example_input: Any) -> MemoryProfile:
                 torch.autograd.backward(sums)
 
     modes = [(module, module.training) for module in model.modules()]
+    memo.forget(model)  # or the step would free tensors that the profiler never saw
     try:
         if not model.training:
             model.train()

@@ -56,8 +56,8 @@ def unfuse(model: Model) -> Model:
             )
     for module in converted:
         module.__class__ = module._original  # type: ignore[assignment]
-        for name in ("_recipe", memo.ATTRIBUTE):
-            module.__dict__.pop(name, None)
+        module.__dict__.pop("_recipe", None)
+    memo.forget(model)
     return model
 
 

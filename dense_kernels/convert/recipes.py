@@ -98,17 +98,22 @@ def spelling(steps: list[Step]) -> str:
 
 def composite_recipe(module: nn.Module) -> Recipe:
     """For a module that passes its input through its children and known functions, in turn."""
+    chain = trace(module, deep=False, read=_one_chain)
+    return Recipe((chain,), tuple(_containers(module, (), deep=False)))
+
+
+def _one_chain(nodes: list[Node]) -> tuple[Instruction, ...]:
     chain = []
-    for value, (operation, inputs) in enumerate(trace(module, deep=False)):
+    for value, (operation, inputs) in enumerate(nodes):
         if operation is None or inputs != (value,):
             raise Ineligible("its forward is not one chain")
         chain.append(_instruction(operation))
-    return Recipe((tuple(chain),), tuple(_containers(module, (), deep=False)))
+    return tuple(chain)
 
 
 def block_recipe(module: nn.Module) -> Recipe:
     """For a dense block, or `Ineligible` with what makes it something else."""
-    chains, prepend = _dense_layers(trace(module, deep=True))
+    chains, prepend = trace(module, deep=True, read=_dense_layers)
     recipe = Recipe(chains, tuple(_containers(module, (), deep=True)), prepend)
     steps = [[_step(module, each) for each in chain] for chain in chains]
     for layer in steps:

@@ -8,7 +8,7 @@ import copy
 import random
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ from .. import leaves, memo
 from ..structure import Ineligible
 
 Path = tuple[str, ...]
+Result = TypeVar("Result")
 
 # How libraries ask for checkpointing, which changes no result.
 CHECKPOINT_FLAGS = ("memory_efficient", "grad_checkpointing", "efficient")
@@ -247,12 +248,14 @@ def _less_dropout(nodes: list[Node]) -> tuple[list[Node], dict[int, tuple[int, D
     return kept, drops
 
 
-def trace(module: nn.Module, deep: bool) -> list[Node]:
-    """The graph of `module`'s forward in training, down to its children or, if `deep`, its leaves.
+def trace(module: nn.Module, deep: bool, read: Callable[[list[Node]], Result]) -> Result:
+    """`read` of `module`'s graph in training, down to its children or, if `deep`, its leaves.
 
     Raises `Ineligible` unless it is the same in every mode, but for dropout.
     """
-    training, evaluating = (_run(module, deep, flag, True) for flag in (True, False))
+    training = _run(module, deep, True, True)
+    read(training)  # most modules are refused here, which spares the other three runs
+    evaluating = _run(module, deep, False, True)
     if [training, evaluating] != [_run(module, deep, flag, False) for flag in (True, False)]:
         raise Ineligible("its forward depends on whether gradients are enabled")
     (graph, drops), (eval_graph, eval_drops) = _less_dropout(training), _less_dropout(evaluating)
@@ -265,4 +268,4 @@ def trace(module: nn.Module, deep: bool) -> list[Node]:
     for at in eval_drops:
         index, drop = drops[at]
         training[index] = training[index]._replace(operation=drop._replace(in_eval=True))
-    return training
+    return read(training)

@@ -4,16 +4,17 @@ import dataclasses
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..profiling import peak_allocated, weight_bytes
+from . import results
 from .accuracy import relative_error
 from .catalog import Workload
 from .contestants import CONTESTANTS, OURS, Contestant, Field, Unsuited
-from .results import environment
 
 _TURN_SECONDS = 0.25
 _REST_SECONDS = 0.1  # a runtime's idle threads spin for a while, and would slow the next
@@ -128,11 +129,26 @@ def run(
         rows[name].median_ms, rows[name].spread = median * 1e3, (high - low) / median
     return {
         "kind": "bench",
-        "environment": environment(work.device),
+        "environment": results.environment(work.device),
         "workload": dataclasses.asdict(work),
         "rounds": rounds,
         "rows": [dataclasses.asdict(row) for row in rows.values()],
     }
+
+
+def read(path: Path) -> dict[str, Any]:
+    """A result file that `run` made, with everything that its tables need."""
+    result = results.load(path, "bench")
+    try:
+        Workload(**result["workload"])
+        for row in result["rows"]:
+            for key, value in dataclasses.asdict(Row(**row)).items():
+                if key not in ("name", "note") and not isinstance(value, int | float | None):
+                    raise ValueError(f"{row['name']}'s {key} is {value!r}, which is no number")
+    except (KeyError, TypeError, ValueError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"cannot read {path}: {cause}") from None
+    return result
 
 
 def _is_random(contestant: Contestant, output: Tensor) -> bool:

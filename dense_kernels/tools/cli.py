@@ -106,7 +106,7 @@ def bench_command(
 ) -> None:
     """Step time and peak memory, beside the peers."""
     if compare is not None:
-        Console().print(tables.comparison_table(*(results.load(path, "bench") for path in compare)))
+        Console().print(tables.comparison_table(*map(bench.read, compare)))
         return
     work = Workload(
         model,

@@ -68,6 +68,6 @@ def load(path: Path, kind: str) -> dict[str, Any]:
         raise ValueError(f"{path} is not a result of `dense-kernels {kind}`")
     if result.get("format") != FORMAT:
         raise ValueError(
-            f"{path} has format {result.get('format')}, and this release reads format {FORMAT}"
+            f"{path} has format {result.get('format')!r}, and this release reads format {FORMAT}"
         )
     return result

@@ -78,9 +78,9 @@ def comparison_table(before: Result, after: Result) -> Table:
                 *(_shown(p, "{:.0f}") for p in peaks),
             )
         )
-    titles = dict.fromkeys(map(title_of, (before, after)))
+    alike = before["workload"] == after["workload"]
     return table(
-        "\nagainst another workload: ".join(titles),
+        "\nagainst another workload: ".join(map(title_of, [before] if alike else [before, after])),
         ("", "ms before", "ms after", "change", "MB before", "MB after"),
         rows,
     )

@@ -65,6 +65,23 @@ def test_bench_writes_results_that_can_be_compared(run, tmp_path):
     assert "+0%" in run("bench", "--compare", tmp_path / "bench.json", tmp_path / "bench.json")
 
 
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (lambda result: result.pop("rows"), "it has no 'rows'"),
+        (lambda result: result["rows"][0].update(median_ms="N/A"), "median_ms is 'N/A'"),
+        (lambda result: result["workload"].pop("batch"), "'batch'"),
+        (lambda result: result.update(format="1"), "has format '1'"),
+    ],
+)
+def test_an_edited_result_is_refused_with_the_cause(run, tmp_path, edit, cause):
+    original, edited = ROOT / "benchmarks/results/cpu/infer-1-fp32/bench.json", tmp_path / "x.json"
+    edit(result := json.loads(original.read_text()))
+    edited.write_text(json.dumps(result), "utf-16")
+    line = run("bench", "--compare", original, edited, status=1)
+    assert "x.json" in line and cause in line
+
+
 def test_bench_labels_peers_that_are_missing_too_large_or_wrong(run, tmp_path, monkeypatch):
     def another_function(field):
         step = field.fused(False).step
