@@ -3,12 +3,16 @@
 targets   `dense-kernels bench` beside the fastest peers; about half an hour
 sweep     models, modules, batches, sizes, layouts and modes, beside eager
 scaling   time per image at ten times the batch, and per pixel at ten times the pixels
+avx2      training and inference beside eager, with both held to AVX2
+trained   trained weights, which hold denormal numbers, beside random ones
 family    each DenseNet and ResNet: parameters, FLOPs, time and memory
 """
 
 import argparse
 import copy
 import dataclasses
+import itertools
+import os
 import statistics
 import subprocess
 import sys
@@ -37,23 +41,30 @@ TARGETS = {
     "bc-100-12": f"--model bc-100-12 --batch 64 --peers {_TRAINING}",
     "basic-40-12": f"--model basic-40-12 --batch 64 --peers {_TRAINING}",
 }
+_ONLY_AVX2 = {
+    "DENSE_KERNELS_CPU_LEVEL": "avx2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
+
+
+def _bench(name: str, options: str, **environment: str) -> None:
+    command = [sys.executable, "-m", "dense_kernels", "bench", "--device", "cpu", "--rounds", "9"]
+    command += [*options.split(), "--out", str(RESULTS / name)]
+    subprocess.run(command, env=os.environ | environment, check=True)
 
 
 def targets(names: list[str]) -> None:
-    for name in names or [
-        f"{row}-{precision}" for row in TARGETS for precision in ("fp32", "bf16")
-    ]:
+    every = [f"{row}-{precision}" for row in TARGETS for precision in ("fp32", "bf16")]
+    for name in names or every:
         row, _, precision = name.rpartition("-")
-        options = [
-            *TARGETS[row].split(),
-            "--device",
-            "cpu",
-            "--precision",
-            precision,
-            "--out",
-            str(RESULTS / name),
-        ]
-        subprocess.run([sys.executable, "-m", "dense_kernels", "bench", *options], check=True)
+        _bench(name, f"{TARGETS[row]} --precision {precision}")
+
+
+def avx2(_: list[str]) -> None:
+    for mode in ("train", "inference"):
+        _bench(f"avx2-{mode}", f"--mode {mode} --peers eager,eager-last", **_ONLY_AVX2)
 
 
 def _milliseconds(steps: dict[str, Callable[[], Tensor]], rounds: int = 3) -> dict[str, float]:
@@ -132,7 +143,7 @@ def sweep(names: list[str]) -> list[dict[str, Any]]:
             for who, model in (("ours", ours), ("eager", stock))
             for layout, last in (("contiguous", False), ("channels-last", True))
         }
-        times = _milliseconds(steps)
+        times = _milliseconds(steps, 5)
         ratios = {
             layout: times[f"eager {layout}"] / times[f"ours {layout}"]
             for layout in ("contiguous", "channels-last")
@@ -157,7 +168,7 @@ def scaling(_: list[str]) -> list[dict[str, Any]]:
             dataclasses.replace(usual, size=(708, 708)),
         ]
         times = _milliseconds(
-            {str(work): work.step(work.place(work.build()), work.input()) for work in works}
+            {str(work): work.step(work.place(work.build()), work.input()) for work in works}, 5
         )
         per_pixel = [times[str(work)] / work.input().numel() for work in works]
         rows.append(
@@ -167,6 +178,18 @@ def scaling(_: list[str]) -> list[dict[str, Any]]:
                 "pixels": per_pixel[2] / per_pixel[0],
             }
         )
+        print(rows[-1], flush=True)
+    return rows
+
+
+def trained(_: list[str]) -> list[dict[str, Any]]:
+    rows = []
+    sources = {"random": None} | {n: f"timm/densenet121.{n}" for n in ("tv_in1k", "ra_in1k")}
+    for mode, precision in itertools.product(("train", "inference"), ("fp32", "bf16")):
+        work = Workload("densenet121", 4, (224, 224), precision=precision, mode=mode)
+        models = {name: work.place(dk.densenet121(weights)) for name, weights in sources.items()}
+        steps = {name: work.step(model, work.input()) for name, model in models.items()}
+        rows.append({"workload": str(work), "ms": _milliseconds(steps, 9)})
         print(rows[-1], flush=True)
     return rows
 
@@ -198,7 +221,7 @@ def family(_: list[str]) -> list[dict[str, Any]]:
 
 if __name__ == "__main__":
     parts: dict[str, Callable[[list[str]], Any]] = {
-        part.__name__: part for part in (targets, sweep, scaling, family)
+        part.__name__: part for part in (targets, sweep, scaling, avx2, trained, family)
     }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter

@@ -66,6 +66,14 @@ def state_after_step(model, x):
     )
 
 
+def per_extra_image(model, shape, precision=FP32, batches=(8, 16)):
+    with precision.autocast("cpu"):
+        low, high = (
+            dk.profile_memory(model, torch.randn(batch, *shape)).peak_bytes for batch in batches
+        )
+    return (high - low) / (batches[1] - batches[0])
+
+
 def is_fused(model, x):
     paths = dk.explain(model, x)
     return bool(paths) and all(path.fused for path in paths)

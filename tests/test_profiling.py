@@ -9,15 +9,7 @@ from torch import nn
 
 import dense_kernels as dk
 from dense_kernels.kernels import cpu
-from tests.support import BF16, FP32, images, state_after_step, twins
-
-
-def per_extra_image(model, shape, precision=FP32, batches=(8, 16)):
-    with precision.autocast("cpu"):
-        low, high = (
-            dk.profile_memory(model, torch.randn(batch, *shape)).peak_bytes for batch in batches
-        )
-    return (high - low) / (batches[1] - batches[0])
+from tests.support import BF16, FP32, images, per_extra_image, state_after_step, twins
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn import functional
 
 import dense_kernels as dk
+from benchmarks import monai_net
 from dense_kernels.tools import accuracy
 from dense_kernels.tools.precision import FLOAT64
 from tests.convert import tutorials
@@ -27,6 +28,7 @@ from tests.support import (
     assert_same,
     images,
     is_fused,
+    per_extra_image,
     state_after_step,
     twins,
 )
@@ -151,6 +153,14 @@ def test_a_converted_model_has_the_memory_of_our_own(source):
     assert dk.profile_memory(dk.fuse(make()), x).peak_bytes == pytest.approx(
         dk.profile_memory(own, x).peak_bytes, rel=0.01
     )
+
+
+def test_monai_3d_densenet121_trains_in_a_quarter_of_the_memory():
+    ours, stock = (
+        per_extra_image(model, (1, 64, 64, 64), batches=(3, 5))
+        for model in (dk.fuse(monai_net.make()), monai_net.make())
+    )
+    assert ours <= stock / 4
 
 
 def test_blocks_called_one_by_one_take_half_the_memory():
