@@ -1,15 +1,17 @@
 """Remembers how steps were last read, for as long as nothing about them has changed.
 
-Reading a DenseNet's modules takes milliseconds. Seeing that no attribute has been set, that no hook
-has appeared and that no tensor has changed its form runs in C, on `torch.compile`'s own guards.
+Reading a DenseNet's modules takes milliseconds. Seeing that every attribute is still the same
+object, that no hook has appeared and that no tensor has changed its form runs in C. Dictionary
+versions would be quicker still, but Python 3.13.0 does not advance them when an attribute is set.
 """
 
+import itertools
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch._C._dynamo.guards import dict_version
 
 from .kernels.forms import same_forms
 from .structure import Step
@@ -29,18 +31,32 @@ class _Watched(NamedTuple):
     empty: list[dict[Any, Any]]
     tensors: list[Tensor]
 
-    def state(self, steps: Sequence[Step]) -> list[object]:
-        # No two dictionaries share a version, so it also stands for the module's identity.
-        own = [(type(s), dict_version(vars(s))) if isinstance(s, nn.Module) else s for s in steps]
-        return [*own, any(self.empty), *map(type, self.modules), *map(dict_version, self.filled)]
+    def objects(self, steps: Sequence[Step]) -> list[object]:
+        """What must stay the same objects."""
+        found: list[object] = [any(self.empty), *map(type, self.modules), *map(type, steps)]
+        for step in steps:
+            if isinstance(step, nn.Module):
+                found += [value for name, value in vars(step).items() if name != ATTRIBUTE]
+            else:
+                found += step
+        found += itertools.chain.from_iterable(map(dict.values, self.filled))
+        return found
 
 
 class _Reading(NamedTuple):
     context: Hashable
     watched: _Watched
-    state: list[object]
+    objects: list[object]
     same_forms: Callable[..., bool]
     result: Any
+
+    def holds_for(self, steps: Sequence[Step]) -> bool:
+        objects = self.watched.objects(steps)
+        return (
+            len(objects) == len(self.objects)
+            and all(map(operator.is_, objects, self.objects))
+            and self.same_forms(*self.watched.tensors)
+        )
 
 
 class _Memo(dict[int, _Reading]):
@@ -57,18 +73,13 @@ def remembered(
     if (memo := vars(owner).get(ATTRIBUTE)) is None:
         memo = vars(owner)[ATTRIBUTE] = _Memo()
     last = memo.get(at)
-    if (
-        last is not None
-        and last.context == context
-        and last.watched.state(steps) == last.state
-        and last.same_forms(*last.watched.tensors)
-    ):
+    if last is not None and last.context == context and last.holds_for(steps):
         return last.result
     memo.pop(at, None)
     result = read()
     if (watched := _watch([step for step in steps if isinstance(step, nn.Module)])) is not None:
         forms = same_forms(watched.tensors)
-        memo[at] = _Reading(context, watched, watched.state(steps), forms, result)
+        memo[at] = _Reading(context, watched, watched.objects(steps), forms, result)
     return result
 
 

@@ -190,6 +190,8 @@ def _read(owner: nn.Module, steps: Sequence[Any], at: int, x: Tensor) -> tuple[M
 def _execute(match: Match, x: Tensor, channels_last: bool) -> Tensor:
     outline, tensors, updates = match.call
     outline = outline._replace(options=outline.options._replace(channels_last=channels_last))
+    if outline.entry is not None:  # as stock does: under autocast, backward reads a copy
+        x = x.to(outline.options.dtype)
     if match.masks:
         tensors = list(tensors)
         for slot, shape, rate in match.masks:

@@ -74,16 +74,15 @@ def _new_output(stage: Stage, x: Tensor) -> Tensor:
     return _new_features(x, Signature(stage.output_grid(grid), channels, dtype, last))
 
 
-def _images_at_once(stage: Stage, x: Tensor, cache_bytes: int | None) -> int:
-    """How many images a forward pass that saves nothing should take, to stay in the cache."""
+def _parts(stage: Stage, x: Tensor, cache_bytes: int | None) -> int:
+    """In how many parts a forward pass that saves nothing takes the batch, to stay in the cache."""
     signature = Signature.of(x)
     coupled = any(unit.mean is None or unit.keep is not None for unit in stage.units)
     if cache_bytes is None or coupled or stage.reads_in_place(signature):
-        return len(x)
+        return 1
     grid, channels, dtype, _ = stage.first_columns(signature)
     pixels = max(cache_bytes // (stage.columns(channels).width * dtype.itemsize), _LEAST_PIXELS)
-    parts = -(-grid.pixels // pixels)
-    return -(-len(x) // parts)
+    return min(-(-grid.pixels // pixels), grid.batch)
 
 
 class _Pass:
@@ -216,7 +215,7 @@ class _Forward(_Pass):
     def scratch(self, purpose: str, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         """A matrix whose memory later layers, and later parts of the batch, use again."""
         size = rows * (stride := _row_stride(width, dtype))
-        if purpose not in self.spare or len(self.spare[purpose]) < size:
+        if purpose not in self.spare or self.spare[purpose].numel() < size:
             self.spare[purpose] = self.kernels.empty(rows, stride, dtype).view(-1)
         return self.spare[purpose][:size].view(rows, stride)
 
@@ -424,10 +423,10 @@ class _Backward(_Pass):
 def forward(stage: Stage, x: Tensor, kernels: Kernels, *, save: bool) -> tuple[Tensor, Saved]:
     """Runs the stage. Without `save`, only the moments in the result are of use."""
     spare: dict[str, Tensor] = {}
-    if save or (count := _images_at_once(stage, x, kernels.cache_bytes)) == len(x):
+    if save or (parts := _parts(stage, x, kernels.cache_bytes)) == 1:
         return _Forward(stage, Signature.of(x), kernels).run(x, save, spare)
     y = kernels.will_fill(_new_output(stage, x))
-    for part, out in zip(x.split(count), y.split(count), strict=True):
+    for part, out in zip(x.chunk(parts), y.chunk(parts), strict=True):
         _, unused = _Forward(stage, Signature.of(part), kernels).run(part, save, spare, out)
     return y, unused
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import dense_kernels as dk
-from dense_kernels.tools.precision import channels_last
+from dense_kernels.kernels.protocol import channels_last
 from tests.support import assert_same, state_after_step
 
 

@@ -84,6 +84,19 @@ def test_a_nan_in_the_image_reaches_only_its_own_windows(precision):
     assert torch.equal(found, pair[1](x).isnan()) and found.any()
 
 
+def test_under_autocast_the_image_may_change_before_backward():
+    def gradient(x, later):
+        with torch.autocast("cpu"):
+            y = model(x)
+        later(x)
+        return torch.autograd.grad(y.sum(), model.features.conv0.weight)[0]
+
+    model, x = twins()[0], images()
+    with torch.inference_mode():
+        unsaveable = x.clone()
+    assert torch.equal(gradient(unsaveable, len), gradient(x, torch.Tensor.zero_))
+
+
 def test_a_3d_stem_saves_no_output_of_its_convolution():
     stem = dk.DenseNet(4, (1,), 16, in_channels=1, spatial_dims=3).features[:4]
     x, saved = torch.randn(2, 1, 16, 16, 16), []

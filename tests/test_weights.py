@@ -10,8 +10,8 @@ import torchvision
 from sklearn.datasets import load_sample_images
 
 import dense_kernels as dk
+from dense_kernels.kernels.protocol import channels_last
 from dense_kernels.tools import accuracy
-from dense_kernels.tools.precision import channels_last
 from tests.support import BF16, FP32, SMALL, assert_passes, twins
 
 

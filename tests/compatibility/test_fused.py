@@ -154,9 +154,14 @@ def test_save_on_cpu(same_as_stock):
     same_as_stock(use)
 
 
-def test_compile_with_fullgraph_and_dynamic_batches(kind):
+@pytest.mark.parametrize(
+    ("kind", "mode"),
+    [("built", "train"), ("converted", "train"), ("built", "efficient"), ("built", "inference")],
+)
+def test_compile_with_fullgraph_and_dynamic_batches(kind, mode):
     torch.compiler.reset()
-    model, targets = twins(kind)[0], []
+    model, targets = twins(kind, memory_efficient=mode == "efficient")[0], []
+    model.train(mode != "inference").requires_grad_(mode != "inference")
     eager = copy.deepcopy(model)
 
     def backend(graph, inputs):
@@ -166,8 +171,10 @@ def test_compile_with_fullgraph_and_dynamic_batches(kind):
     compiled, counts = torch.compile(model, fullgraph=True, dynamic=True, backend=backend), set()
     for batch in (4, 6, 7):
         x = images(batch)
-        compiled(x).square().sum().backward()
-        state_after_step(eager, x)
+        found, expected = compiled(x), eager(x)
+        torch.testing.assert_close(found, expected)
+        if mode != "inference":
+            (found.square().sum() + expected.square().sum()).backward()
         counts.add(len(targets))
     torch.testing.assert_close(
         (gradients(model), model.state_dict()), (gradients(eager), eager.state_dict())
