@@ -143,7 +143,7 @@ def sweep(names: list[str]) -> list[dict[str, Any]]:
             for who, model in (("ours", ours), ("eager", stock))
             for layout, last in (("contiguous", False), ("channels-last", True))
         }
-        times = _milliseconds(steps, 5)
+        times = _milliseconds(steps)
         ratios = {
             layout: times[f"eager {layout}"] / times[f"ours {layout}"]
             for layout in ("contiguous", "channels-last")

@@ -1,6 +1,7 @@
 """Times contestants side by side. The command line and benchmarks/ both measure through this."""
 
 import dataclasses
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -18,6 +19,10 @@ from .contestants import CONTESTANTS, OURS, Contestant, Field, Unsuited
 
 _TURN_SECONDS = 0.25
 _REST_SECONDS = 0.1  # a runtime's idle threads spin for a while, and would slow the next
+
+# Deep stock models that take turns would evict each other's kernels from oneDNN's two caches.
+for _capacity in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_capacity, "65536")
 
 
 @dataclasses.dataclass
