@@ -70,7 +70,12 @@ def check_wrapper(ours, stock, wrap):
 
 def shard_blocks(model):
     mesh = init_device_mesh("cpu", (2,))
-    for part in (model.features.denseblock1, model.features.denseblock2, model):
+    parts = model.features.denseblock1, model.features.denseblock2, model
+    try:
+        fully_shard(twins()[1].features.denseblock1, mesh=mesh)
+    except ValueError:  # torch 2.11 shards no ModuleDict, and so not torchvision's block either
+        parts = model.features, model
+    for part in parts:
         fully_shard(part, mesh=mesh)
     return model
 

@@ -262,6 +262,7 @@ class TestTrain:
             script,
             *options,
             tmp_path / "two",
+            PYTHONPATH=str(ROOT),
         )
         assert done.stdout.count("threads: ") == 2 and "gloo" not in done.stdout
         assert done.stdout.count("test accuracy") == 1
