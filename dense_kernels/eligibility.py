@@ -21,10 +21,9 @@ from .stage import UNIT_MASK, UNIT_TENSORS, Entry, Options, Stage, Unit
 from .structure import Composite, Dense, Described, Dropout, Ineligible, Layers, Step
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_PLAIN = (Tensor, nn.Parameter)
 _MAX_PIXELS = 2**30  # row numbers, and sums of two, are 32-bit on a GPU
 _MAX_WINDOW = 256  # a maximum's place is kept in a byte
-_MAX_ENTRY_CHANNELS, _MAX_ENTRY_TERMS = 8, 2048  # beyond these, PyTorch's convolution does as well
+_MAX_ENTRY_CHANNELS, _MAX_ENTRY_TERMS = 8, 2048  # keeps a chunk of unfolded windows in the cache
 
 
 class Obstacle(NamedTuple):
@@ -64,7 +63,7 @@ def tensor_obstacle(x: object) -> Obstacle | None:
             return Obstacle("the model is being traced")
         if torch._C._len_torch_dispatch_stack() or _function_mode_is_active():
             return Obstacle("a mode that intercepts operators is active")
-    if type(x) not in _PLAIN or x.layout != torch.strided or x.is_nested:
+    if not leaves.is_plain(x):
         return Obstacle(f"the input is a {type(x).__name__} of layout {x.layout}", expected=False)
     return None
 
@@ -153,8 +152,7 @@ def _entry(conv: Any, x: Tensor) -> Entry:
     window = leaves.conv_window(conv)
     plain = (
         window is not None
-        and type(weight) in _PLAIN
-        and weight.layout == torch.strided
+        and leaves.is_plain(weight)
         and conv.bias is None
         and conv.groups == 1
         and conv.padding_mode == "zeros"
@@ -364,7 +362,7 @@ class Reader:
         for vector in (gamma, beta, mean, var):
             if vector is None:
                 continue
-            if type(vector) not in _PLAIN:
+            if not leaves.is_plain(vector):
                 raise Ineligible(f"a BatchNorm holds a {type(vector).__name__}")
             if vector.shape != (channels,):
                 validation.check_channels(self.x, vector.numel(), channels)
@@ -427,7 +425,7 @@ class Reader:
         for tensor in (weight, bias):
             if tensor is None:
                 continue
-            if type(tensor) not in _PLAIN or tensor.layout != torch.strided:
+            if not leaves.is_plain(tensor):
                 raise Ineligible(
                     f"a convolution holds a {type(tensor).__name__} of layout {tensor.layout}"
                 )

@@ -5,7 +5,8 @@ Types must match exactly: a subclass may compute anything.
 
 from typing import NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from .kernels.protocol import Window
 from .structure import Dropout, Step
@@ -39,6 +40,12 @@ MAX_POOLS = (nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d)
 GLOBAL_POOLS = (nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d, nn.AdaptiveAvgPool3d)
 CHANNEL_DROPOUTS = (nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 DROPOUTS = (Dropout, nn.Dropout, *CHANNEL_DROPOUTS)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a kernel can read it as strided memory."""
+    ordinary = type(tensor) in (Tensor, nn.Parameter)
+    return ordinary and tensor.layout == torch.strided and not tensor.is_nested
 
 
 def norm_kind(step: Step) -> NormKind | None:

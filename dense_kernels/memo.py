@@ -10,10 +10,10 @@ import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from .kernels.forms import same_forms
+from .leaves import is_plain
 from .structure import Step
 
 Result = TypeVar("Result")
@@ -102,14 +102,9 @@ def _watch(roots: list[nn.Module]) -> _Watched | None:
     if (
         any(isinstance(module, nn.SyncBatchNorm) for module in modules)  # a group comes and goes
         or list in map(type, values)
-        or any(t.grad_fn is not None or not _is_dense(t) for t in tensors.values())
+        or any(t.grad_fn is not None or not is_plain(t) for t in tensors.values())
     ):
         return None
     stores = [vars(module)[name] for module in modules for name in _STORES]
     filled, empty = [*map(vars, inside), *filter(None, stores)], [s for s in stores if not s]
     return _Watched(inside, filled, empty, list(tensors.values()))
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    plain = type(tensor) in (Tensor, nn.Parameter)
-    return plain and tensor.layout == torch.strided and not tensor.is_nested
