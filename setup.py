@@ -19,7 +19,7 @@ _shared = runpy.run_path(str(Path(__file__).parent / "dense_kernels/kernels/sour
 SOURCES, source_hash = _shared["SOURCES"], _shared["source_hash"]
 RECORD = "_dense_kernels_build.py"
 
-AVX2 = "-mavx2 -mfma -mf16c"
+AVX2 = "-mavx2 -mfma -mf16c -mbmi -mpopcnt"
 AVX512 = f"{AVX2} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mprefer-vector-width=512"
 X86_LEVELS = {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": f"{AVX512} -mavx512bf16"}
 CXX_FLAGS = (

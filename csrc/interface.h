@@ -124,6 +124,7 @@ struct ConvBackwardCall {
   Gradient dy;
   Sink sink;
   void* dweight;  // laid out as the weight
+  Index rough;
 };
 
 // In these two, the convolution is pointwise, and its `x` has no data: the image's windows are its

@@ -351,7 +351,7 @@ class _Backward(_Pass):
         return Sink(partial, accumulate, dgamma, dbeta, correction)
 
     def convolve_backward(
-        self, index: int, x: Tensor, norm: Norm | None, grid: Grid, dy: Gradient, sink: Sink
+        self, index: int, x: Tensor, norm: Norm | None, grid: Grid, dy: Gradient, sink: Sink, rough: bool = False
     ) -> None:
         unit, at = self.units[index], index * UNIT_PARAMETERS
         if unit.keep is not None or self.needed[at + 3]:
@@ -363,7 +363,7 @@ class _Backward(_Pass):
                 self.gradients[at + 3] = settled.sum(0, dtype=self.moments.dtype)
         dweight = torch.empty_like(self.regular[index]) if self.needed[at + 2] else None
         self.gradients[at + 2] = dweight
-        self.kernels.conv_backward(x, norm, self.weights[index], grid, dy, sink, dweight)
+        self.kernels.conv_backward(x, norm, self.weights[index], grid, dy, sink, dweight, rough)
 
     def chain(self, index: int, length: int, dy: Gradient, accumulate: bool) -> None:
         if length == 2:
@@ -374,7 +374,7 @@ class _Backward(_Pass):
                 z = self.bottleneck(index, self.matrix(self.pixels, width, self.dtype), None)
             dz = _first(self.matrix(self.pixels, width, self.dtype), width)
             sink = self.sink(index + 1, dz, accumulate=False)
-            self.convolve_backward(index + 1, z, self.norm(index + 1), self.grid, dy, sink)
+            self.convolve_backward(index + 1, z, self.norm(index + 1), self.grid, dy, sink, rough=True)
             dy = self.gradient(dz, z, sink.correction)
         span = self.columns.reads[index]
         sink = self.sink(index, span.of(self.partial), accumulate)

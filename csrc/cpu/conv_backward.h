@@ -5,6 +5,7 @@
 // gradient, as D^T times the activations, so only the narrow dy is ever read with a halo.
 #pragma once
 
+#include "backward_tasks.h"
 #include "norm.h"
 #include "patches.h"
 #include "schemes.h"
@@ -17,9 +18,13 @@ class ConvBackward {
   using Operands = typename Scheme::Operands;
   using Element = typename Operands::Element;
   using Packed = typename Format<Element>::Packed;
+  using Staged = typename Scheme::Staged;
   static constexpr bool kDirect = Scheme::kPositions == 1;
   static constexpr Index kPositions = Scheme::kPositions, kChunk = Scheme::kChunk,
                          kPack = Operands::kPack;
+  static constexpr Index kStagedPack = sizeof(float) / sizeof(Staged);
+  // Items whose pixels are collected at a time, so that they are still in L1 when drained.
+  static constexpr Index kDrained = kDirect ? kChunk : 32 / Scheme::kPixels;
   static constexpr Index kPitch = kChunk * kPanel + 16;
 
   struct Scratch {
@@ -32,15 +37,15 @@ class ConvBackward {
     Element* windows;
 
     Scratch(Arena& arena, const ConvBackward& conv)
-        : ring(arena, conv.scheme_.ring_rows(), round_up(conv.outputs_, kLanes) / kPack),
+        : ring(arena, conv.scheme_.ring_rows(), round_up(conv.outputs_, kLanes) / kStagedPack),
           patches(arena, conv.image_, conv.call_.grid),
           table(arena.take<const float*>(conv.scheme_.segments * kChunk * Scheme::kPatch)),
           places(arena.take<Index>(kChunk * Scheme::kPixels)),
           pixels(arena.take<Index>(kChunk * Scheme::kPixels + 1)),
           by_term(arena.take<float>(kPositions * conv.pitch())),
-          by_item(kPack == 1 ? by_term : arena.take<float>(kChunk / kPack * conv.item_stride_)),
+          by_item(kPack == 1 ? by_term : arena.take<float>(kPositions * conv.item_pitch())),
           panel(arena.take<float>(kPositions * kPitch)),
-          tile(arena.take<float>((kChunk * Scheme::kPixels + 1) * kPanel)),
+          tile(arena.take<float>(kDirect ? 0 : (kDrained * Scheme::kPixels + 1) * kPanel)),
           windows(arena.take<Element>(conv.image_ ? kChunk * conv.patch_stride() : 0)) {}
   };
 
@@ -67,16 +72,18 @@ class ConvBackward {
             scratch_stride(ceil_div(terms_ - outputs_ + round_up(outputs_, kLanes), kPack))),
         item_stride_(kPack == 1 ? term_stride_ : scratch_stride(terms_)),
         split_(Split(call.host.threads, scheme_.items, ceil_div(inputs_, kPanel), 0.15, 48)
-                   .balanced(scheme_.worth_a_task(16))),
+                   .balanced(scheme_.worth_a_task(1536))),
         activation_(arena, call.norm, inputs_),
         packed_(arena.take<float>(kPositions * words_ * round_up(inputs_, kLanes))),
         task_floats_(call.dweight ? ceil_div(split_.panels, split_.panel_groups) * panel_floats()
                                   : 0),
         dweights_(arena.take<float>(split_.tasks() * task_floats_)),
         drains_(arena.take_each<Drain>(split_.tasks(), inputs_)),
+        relay_(arena, split_),
         scratch_(arena.take_each<Scratch>(split_.workers, *this)) {}
 
   Index pitch() const { return kChunk * term_stride_ + 16; }
+  Index item_pitch() const { return kChunk / kPack * item_stride_ + 16; }
   Index patch_stride() const { return scratch_stride(inputs_ + Patches<Element>::kSpill); }
   Index panel_floats() const { return kPositions * terms_ * kPanel; }
 
@@ -93,19 +100,14 @@ class ConvBackward {
 
   void compute() {
     activation_.prepare();
-    const bool shared = split_.row_groups > 1;
-    const auto part = [&](Index task, Index count) {
-      return share(count, split_.row_group(task), split_.row_groups);
-    };
-    if (shared)
-      parallel(split_.tasks(),
-               [&](Index task) { pack(split_.panels_of(task), part(task, words_)); });
-    parallel(split_.tasks(), split_.workers, [&](Index task, Index worker) {
-      if (!shared) pack(split_.panels_of(task), {0, words_});
-      convolve(task, scratch_[worker]);
-      if (!shared) finish(task, {0, terms_});
-    });
-    if (shared) parallel(split_.tasks(), [&](Index task) { finish(task, part(task, terms_)); });
+    relay_.run(
+        words_, terms_, [&](Range panels, Range words) { pack(panels, words); },
+        [&](Job& job) { convolve(job, scratch_[job.worker]); },
+        [&](Index task, Range panels, Range terms) { finish(task, panels, terms); });
+  }
+
+  float* dweights_of(Index task, Index panel) const {
+    return dweights_ + task * task_floats_ + (panel - split_.panels_of(task).first) * panel_floats();
   }
 
   void pack(Range panels, Range words) const {
@@ -118,19 +120,19 @@ class ConvBackward {
         for (Index index = panels.first; index < panels.last; ++index) {
           const Panel panel(index, inputs_);
           for_vectors(panel.first, panel.last, [&](Index c, int n) DK_LAMBDA {
-            Vec g[Scheme::kSegmentTaps], u[kPositions];
-            for (Index t = 0; t < Scheme::kSegmentTaps; ++t) {
-              Vec terms[kPack] = {};
-              for (Index i = 0; i < kPack && segment[i] < scheme_.segments; ++i) {
-                terms[i] =
-                    gather(weight + weight_index(o[i], c, segment[i] * Scheme::kSegmentTaps + t),
-                           input_step(), n);
+            Vec g[Scheme::kSegmentTaps], u[kPack][kPositions] = {};
+            for (Index i = 0; i < kPack && segment[i] < scheme_.segments; ++i) {
+              for (Index t = 0; t < Scheme::kSegmentTaps; ++t) {
+                g[t] = gather(weight + weight_index(o[i], c, segment[i] * Scheme::kSegmentTaps + t),
+                              input_step(), n);
               }
-              g[t] = Operands::word(terms);
+              Scheme::transform_weight(g, u[i]);
             }
-            Scheme::transform_weight(g, u);
-            for (Index p = 0; p < kPositions; ++p)
-              store(packed(panel) + (p * words_ + word) * panel.width + (c - panel.first), u[p]);
+            for (Index p = 0; p < kPositions; ++p) {
+              const Vec terms[] = {u[0][p], u[kPack - 1][p]};
+              store(packed(panel) + (p * words_ + word) * panel.width + (c - panel.first),
+                    Operands::word(terms));
+            }
           });
         }
       }
@@ -138,13 +140,11 @@ class ConvBackward {
   }
 
   // Sums what the tasks with this one's panels have found, for some terms.
-  void finish(Index task, Range terms) const {
-    const Index group = task % split_.panel_groups;
-    const Range panels = split_.panels_of(task);
+  void finish(Index task, Range panels, Range terms) const {
+    const Index group = task - split_.row_group(task);
     if (task == group) {
-      const Range columns{panels.first * kPanel, lesser(panels.last * kPanel, inputs_)};
-      Drain::finish(drains_ + group, split_.row_groups, split_.panel_groups, columns,
-                    scheme_.pixels, activation_, call_.sink);
+      Drain::finish(drains_ + group, split_.row_groups, columns_of(panels, inputs_), scheme_.pixels,
+                    activation_, call_.sink);
     }
     if (!call_.dweight) return;
     typed(call_.dweight, call_.weight.dtype, [&](auto* dweight) {
@@ -153,12 +153,10 @@ class ConvBackward {
         for (Index index = panels.first; index < panels.last; ++index) {
           const Panel panel(index, inputs_);
           for_vectors(panel.first, panel.last, [&](Index c, int n) DK_LAMBDA {
-            const Index at =
-                (index - panels.first) * panel_floats() + term * panel.width + (c - panel.first);
+            const float* from = dweights_of(group, index) + term * panel.width + (c - panel.first);
             Vec u[kPositions] = {}, g[Scheme::kSegmentTaps];
-            for (Index other = group; other < split_.tasks(); other += split_.panel_groups) {
-              for (Index p = 0; p < kPositions; ++p)
-                u[p] += load(dweights_ + other * task_floats_ + at + p * terms_ * panel.width);
+            for (Index other = 0; other < split_.row_groups; ++other, from += task_floats_) {
+              for (Index p = 0; p < kPositions; ++p) u[p] += load(from + p * terms_ * panel.width);
             }
             Scheme::restore_weight(u, g);
             for (Index t = 0; t < Scheme::kSegmentTaps; ++t) {
@@ -180,8 +178,8 @@ class ConvBackward {
     typed(call_.dy.partial.data, call_.dy.partial.dtype, [&](auto* partial) {
       if (pointwise) return settle_rows<true>(partial, call_.dy, chunk, rows, stride);
       scratch.ring.cover(scheme_.read(chunk), [&](Range pixels, float* row) {
-        settle_rows<true>(partial, call_.dy, pixels, reinterpret_cast<Element*>(row),
-                          scratch.ring.stride() * kPack);
+        settle_rows<true>(partial, call_.dy, pixels, reinterpret_cast<Staged*>(row),
+                          scratch.ring.stride() * kStagedPack);
       });
     });
     scheme_.locate(chunk, scratch.ring, pointwise ? nullptr : scratch.table, scratch.places);
@@ -198,17 +196,20 @@ class ConvBackward {
         }
       } else {
         for (Index i = 0; i < count; ++i)
-          Scheme::transform_rows(table + i * Scheme::kPatch, 0, outputs, to + i * stride, pitch());
+          Scheme::transform_rows(table + i * Scheme::kPatch, 0, outputs, to + i * stride, pitch() * kPack);
       }
     }
     if constexpr (kPack == 2) {
-      if (count % 2) std::memset(rows + count * stride, 0, stride * sizeof(Element));
-      for (Index i = 0, terms = terms_; i < count; i += 2) {
-        const Element* from = rows + i * stride;
-        float* to = scratch.by_item + i / 2 * item_stride_;
-        for (Index c = 0; c < terms; c += kLanes) {
-          store(to + c, Operands::word(read_lanes<Packed>(from + c, Full{}),
-                                       read_lanes<Packed>(from + stride + c, Full{})));
+      for (Index p = 0; p < kPositions; ++p) {
+        Element* own = rows + p * pitch() * kPack;
+        if (count % 2) std::memset(own + count * stride, 0, stride * sizeof(Element));
+        for (Index i = 0, terms = terms_; i < count; i += 2) {
+          const Element* from = own + i * stride;
+          float* to = scratch.by_item + p * item_pitch() + i / 2 * item_stride_;
+          for (Index c = 0; c < terms; c += kLanes) {
+            store(to + c, Operands::word(read_lanes<Packed>(from + c, Full{}),
+                                         read_lanes<Packed>(from + stride + c, Full{})));
+          }
         }
       }
     }
@@ -218,40 +219,64 @@ class ConvBackward {
   template <class Columns, class T>
   static DK_NOINLINE void activate(const Columns group, const T* x, Index stride,
                                    const Activation activation, const Index* places, Index count,
-                                   float* to) {
+                                   const Product out) {
+    float* to = out.data;
     constexpr int kRows = kPack * Scheme::kPixels;
     Affine affine[group.kSize];
     group.each([&](int v, Index c, auto) DK_LAMBDA { affine[v] = activation.at(c); });
-    for (Index i = 0; i < count * Scheme::kPixels; i += kRows, to += group.kSize * kLanes) {
+    for (Index i = 0; i < count * Scheme::kPixels; i += kRows, to += out.stride) {
       Index pixels[kRows];
       DK_UNROLL
-      for (int r = 0; r < kRows; ++r) pixels[r] = kPack == 1 || i + r < count ? places[i + r] : -1;
+      for (int r = 0; r < kRows; ++r) pixels[r] = kPack == 1 || i + r < count * Scheme::kPixels ? places[i + r] : -1;
       group.each([&](int v, Index c, auto n) DK_LAMBDA {
-        Vec rows[kRows], words[kPositions];
+        Vec rows[kRows], expanded[kPack][kPositions];
         DK_UNROLL
         for (int r = 0; r < kRows; ++r) {
           rows[r] = r > 0 && pixels[r] < 0
                         ? Vec{}
                         : activation.apply(affine[v], load(x + pixels[r] * stride + c, n));
         }
-        if constexpr (kDirect)
-          words[0] = Operands::word(rows);
-        else
-          Scheme::expand_output(rows, words);
         DK_UNROLL
-        for (Index p = 0; p < kPositions; ++p) store(to + p * kPitch + v * kLanes, words[p]);
+        for (Index item = 0; item < kPack; ++item)
+          Scheme::expand_output(rows + item * Scheme::kPixels, expanded[item]);
+        DK_UNROLL
+        for (Index p = 0; p < kPositions; ++p) {
+          const Vec terms[] = {expanded[0][p], expanded[kPack - 1][p]};
+          store(to + p * kPitch + v * kLanes, Operands::word(terms));
+        }
       });
     }
   }
 
-  void convolve(Index task, Scratch& scratch) {
+  void drain(Drain& drain, const Panel& panel, Index count, const Scratch& scratch) const {
+    for (Index first = 0; first < count; first += kDrained) {
+      Tile tile{scratch.panel + first * panel.width, panel.width,
+                scratch.places + first * Scheme::kPixels, lesser(kDrained, count - first),
+                panel.first};
+      if constexpr (!kDirect) {
+        tile.rows = Scheme::collect(tile.data, kPitch, tile.rows, panel.width, tile.pixels,
+                                    scratch.tile, scratch.pixels);
+        tile.data = scratch.tile, tile.pixels = scratch.pixels;
+      }
+      drain.write(tile, {panel.first, panel.last}, call_.x, activation_, call_.sink);
+    }
+  }
+
+  void convolve(Job& job, Scratch& scratch) {
     scratch.ring.clear();
     scratch.patches.clear();
-    const Range items = split_.rows_of(task), panels = split_.panels_of(task);
-    drains_[task].clear();
-    for (Range chunk = chunk_after(items.first, items.last, kChunk); chunk.size() > 0;) {
+    const Index task = job.task;
+    const Range items = split_.rows_of(task), &panels = job.panels;
+    if (job.first == items.first) drains_[task].clear();
+    for (Range chunk = chunk_after(job.first, items.last, kChunk); chunk.size() > 0;) {
       const Range next = chunk_after(chunk.last, items.last, kChunk);
       const Index count = chunk.size();
+      const Range written = scheme_.written(chunk);
+      Range next_written{}, next_read{};
+      if (next.size() > 0) {
+        next_written = scheme_.written(next);
+        next_read = {scheme_.read(chunk).last, scheme_.read(next).last};
+      }
       spread(scratch, chunk);
       Matrix x = call_.x;
       if (image_) {
@@ -262,32 +287,26 @@ class ConvBackward {
       for (Index index = panels.first; index < panels.last; ++index) {
         const Panel panel(index, inputs_);
         Prefetcher prefetcher;
-        prefetcher.add(call_.sink.partial, scheme_.written(chunk), {panel.first, panel.last});
-        if (index + 1 < panels.last) {
-          prefetcher.add(call_.x, scheme_.written(chunk),
-                         {panel.last, Panel(index + 1, inputs_).last});
-        } else if (next.size() > 0) {
-          const Panel first(panels.first, inputs_);
-          const Range rows{scheme_.read(chunk).last, scheme_.read(next).last};
-          prefetcher.add(call_.dy.partial, rows, {0, outputs_});
-          prefetcher.add(call_.dy.values, rows, {0, outputs_});
-          prefetcher.add(call_.x, scheme_.written(next), {first.first, first.last});
-        }
+        prefetch_backward(prefetcher, call_, panels, index, written, next_written, next_read);
 
         if (call_.dweight) {
           typed(x.data, x.dtype, [&](auto* values) {
-            for_groups(panel.first, panel.last, [&](auto group) {
-              activate(group, values, x.stride, activation_, scratch.places, count, scratch.panel);
-            });
+            const auto body = [&](auto group) {
+              activate(group, values, x.stride, activation_, scratch.places, count,
+                       {scratch.panel, panel.width, false});
+            };
+            if constexpr (kDirect)
+              for_groups(panel.first, panel.last, body);
+            else
+              body(AnyGroup{panel.first, panel.last});
           });
         }
         for (Index p = 0; p < kPositions; ++p) {
           float* operand = scratch.panel + p * kPitch;
           if (call_.dweight) {
-            float* dweight = dweights_ + task * task_floats_ +
-                             (index - panels.first) * panel_floats() + p * terms_ * panel.width;
+            float* dweight = dweights_of(task, index) + p * terms_ * panel.width;
             multiply<Operands>(terms_, panel.width, ceil_div(count, kPack),
-                               Transposed{scratch.by_item + p * pitch(), item_stride_}, operand,
+                               Transposed{scratch.by_item + p * item_pitch(), item_stride_}, operand,
                                {dweight, panel.width, chunk.first > items.first}, prefetcher);
           }
           if (image_) break;
@@ -297,15 +316,10 @@ class ConvBackward {
               packed(panel) + p * words_ * panel.width, {operand, panel.width, false}, prefetcher);
         }
         if (image_) continue;
-        Tile tile{scratch.panel, panel.width, scratch.places, count, panel.first};
-        if constexpr (!kDirect) {
-          tile.data = scratch.tile, tile.pixels = scratch.pixels;
-          tile.rows = Scheme::collect(scratch.panel, kPitch, count, panel.width, scratch.places,
-                                      scratch.tile, scratch.pixels);
-        }
-        drains_[task].write(tile, {panel.first, panel.last}, call_.x, activation_, call_.sink);
+        drain(drains_[task], panel, count, scratch);
       }
       chunk = next;
+      if (items.last - chunk.first > kChunk) relay_.offer(job, chunk.first);
     }
   }
 
@@ -320,6 +334,7 @@ class ConvBackward {
   const Index task_floats_;
   float* dweights_;  // [task][panel][position][term][column]
   Drain* drains_;
+  Relay relay_;
   Scratch* scratch_;
 };
 

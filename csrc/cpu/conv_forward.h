@@ -41,16 +41,19 @@ class ConvForward {
           transformed(arena.take<float>(kDirect ? 0 : kPositions * kPitch)),
           products(arena.take<float>(kDirect ? kChunk * conv.padded_
                                              : kPositions * conv.product_pitch())),
-          tile(arena.take<float>(kDirect ? 0 : (4 * kChunk + 1) * conv.padded_)) {}
+          tile(arena.take<float>(kDirect ? 0 : (Scheme::kPixels * kChunk + 1) * conv.padded_)) {}
   };
 
  public:
+  // What `run` returns if the scheme may have spread an infinity or a NaN.
+  static constexpr Index kSpread = -1;
+
   static Index run(const ConvCall& call, const Image* image) {
     Arena arena(call.host);
     ConvForward conv(arena, call, image);
     if (!arena.fits()) return arena.used();
     conv.compute();
-    return 0;
+    return conv.spread_ ? kSpread : 0;
   }
 
  private:
@@ -63,7 +66,7 @@ class ConvForward {
         padded_(round_up(outputs_, kLanes)),
         words_(ceil_div(inputs_, kPack)),
         split_(Split(call.host.threads, scheme_.items, ceil_div(outputs_, kPanel), 0.15, 48)
-                   .balanced(scheme_.worth_a_task(2))),
+                   .balanced(scheme_.worth_a_task(192))),
         activation_(arena, call.norm, inputs_),
         packed_(arena.take<float>(kPositions * scheme_.segments * words_ * padded_)),
         tallies_(arena.take_each<Tally>(split_.tasks(), outputs_)),
@@ -74,11 +77,6 @@ class ConvForward {
   // [position][segment][word][column]
   float* packed(const Panel& panel) const {
     return packed_ + panel.first * kPositions * scheme_.segments * words_;
-  }
-
-  Range columns_of(Index task) const {
-    const Range panels = split_.panels_of(task);
-    return {panels.first * kPanel, lesser(panels.last * kPanel, outputs_)};
   }
 
   void compute() {
@@ -93,10 +91,8 @@ class ConvForward {
       if (split_.row_groups == 1) pack(split_.panels_of(task), {0, blocks});
       convolve(task, scratch_[worker]);
     });
-    for (Index task = 0; call_.moments.mean && task < split_.panel_groups; ++task) {
-      Tally::finish(tallies_ + task, split_.row_groups, split_.panel_groups, columns_of(task),
-                    call_.moments);
-    }
+    for (Index task = 0; call_.moments.mean && task < split_.tasks(); task += split_.row_groups)
+      Tally::finish(tallies_ + task, split_.row_groups, columns_of(split_.panels_of(task), outputs_), call_.moments);
   }
 
   // Weights are packed anew on each call, since anyone may have changed them unseen.
@@ -155,7 +151,7 @@ class ConvForward {
       auto* to = reinterpret_cast<Staged*>(row);
       if (image_) return scratch.patches.write(pixels, to, ring.stride() * kStagedPack);
       typed(call_.x.data, call_.x.dtype, [&](auto* x) {
-        activation_.apply_rows(x + pixels.first * call_.x.stride, call_.x.stride, pixels.size(), to,
+        activation_.apply_rows(x + pixels.first * call_.x.stride, call_.x.stride, pixels.size(), {0, inputs_}, to,
                                ring.stride() * kStagedPack);
       });
     });
@@ -165,7 +161,7 @@ class ConvForward {
     scratch.ring.clear();
     scratch.patches.clear();
     const Range items = split_.rows_of(task), panels = split_.panels_of(task),
-                columns = columns_of(task);
+                columns = columns_of(split_.panels_of(task), outputs_);
     const Index width = round_up(columns.size(), kLanes), segments = scheme_.segments;
     for (Range chunk = chunk_after(items.first, items.last, kChunk); chunk.size() > 0;) {
       const Range next = chunk_after(chunk.last, items.last, kChunk), read = scheme_.read(chunk);
@@ -200,6 +196,8 @@ class ConvForward {
         tile.data = scratch.tile, tile.pixels = scratch.pixels;
         tile.rows = Scheme::collect(scratch.products, product_pitch(), chunk.size(), width,
                                     scratch.places, scratch.tile, scratch.pixels);
+        if (Scheme::kSpreads && !is_finite(tile.data, 1, tile.rows * width, 0))
+          __atomic_store_n(&spread_, true, __ATOMIC_RELAXED);
       }
       tallies_[task].write(tile, columns, call_.out, call_.moments.mean != nullptr);
       chunk = next;
@@ -211,7 +209,7 @@ class ConvForward {
                       Index width, Prefetcher& prefetcher) const {
     const Index channels = lesser(kBlock, inputs_ - c);
     for (Index i = 0; i < count; ++i) {
-      Scheme::transform_rows(scratch.table + (segment * kChunk + i) * 16, c, channels,
+      Scheme::transform_rows(scratch.table + (segment * kChunk + i) * Scheme::kPatch, c, channels,
                              reinterpret_cast<Element*>(scratch.transformed + i * kBlockStride),
                              kPitch * kPack);
     }
@@ -237,6 +235,7 @@ class ConvForward {
   float* packed_;
   Tally* tallies_;
   Scratch* scratch_;
+  bool spread_ = false;
 };
 
 }  // namespace

@@ -1,6 +1,8 @@
 // The CPU library's exported functions. This file is built for the baseline instruction set.
 #include <sys/mman.h>
 
+#include <cstring>
+
 #include "dispatch.h"
 
 dk::ParallelFor dk::parallel_for = nullptr;
@@ -13,6 +15,7 @@ DK_EXPORT void dk_set_parallel_for(dk::ParallelFor function) { dk::parallel_for 
 DK_EXPORT dk::Index dk_best_level() {
 #if defined(__x86_64__)
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
+  if (!__builtin_cpu_supports("bmi") || !__builtin_cpu_supports("popcnt")) return 0;
   if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
       !__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512dq")) {
     return 1;
@@ -23,14 +26,44 @@ DK_EXPORT dk::Index dk_best_level() {
 #endif
 }
 
+// The bfloat16 build leaves such calls to the one below it, which halves its time to compile.
+[[maybe_unused]] static bool multiplies_floats(dk::Operation operation, const void* call) {
+  if (operation != dk::kConv && operation != dk::kConvBackward && operation != dk::kEnter &&
+      operation != dk::kEnterBackward && operation != dk::kSpin) {
+    return false;
+  }
+  dk::SpinCall start;  // as each of them starts
+  std::memcpy(&start, call, sizeof start);
+  return !start.bfloat16_operands;
+}
+
 DK_EXPORT dk::Index dk_run([[maybe_unused]] dk::Index level, dk::Operation operation,
                            const void* call) {
 #if defined(__x86_64__)
-  if (level == 3) return dk::run_avx512_bf16(operation, call);
-  if (level == 2) return dk::run_avx512(operation, call);
+  if (level == 3 && !multiplies_floats(operation, call))
+    return dk::run_avx512_bf16(operation, call);
+  if (level >= 2) return dk::run_avx512(operation, call);
   if (level == 1) return dk::run_avx2(operation, call);
 #endif
   return dk::run_baseline(operation, call);
+}
+
+// Runs calls whose workspace is known to fit. Each is an Entry, the call's struct, and then for each
+// of its addresses the word that holds an offset and which of `starts` that is from.
+DK_EXPORT void dk_run_all(const dk::Index* words, dk::Index count, const dk::Index* starts) {
+  struct Entry {
+    dk::Index level, operation, words, addresses;
+  };
+  for (; count > 0; --count) {
+    Entry entry;
+    std::memcpy(&entry, words, sizeof entry);
+    words += sizeof entry / sizeof *words;
+    dk::Index call[sizeof(dk::EnterBackwardCall) / sizeof *words];  // the longest
+    std::memcpy(call, words, entry.words * sizeof *words);
+    words += entry.words;
+    for (dk::Index i = 0; i < entry.addresses; ++i, words += 2) call[words[0]] += starts[words[1]];
+    dk_run(entry.level, dk::Operation(entry.operation), call);
+  }
 }
 
 // Faulting a fresh tensor in, 4 KiB at a time, can take longer than computing it.

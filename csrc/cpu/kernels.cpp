@@ -1,34 +1,72 @@
 // Built once for each instruction set, with DK_RUN naming that build's function.
-#include <type_traits>
-
 #include "conv_backward.h"
 #include "conv_forward.h"
 #include "layout.h"
 #include "pool.h"
+#if defined(__AVX512F__)
+#include "bottleneck_backward.h"
+#include "bottleneck_forward.h"
+#endif
 
 namespace dk {
 namespace {
 
-template <template <class> class Kernel, class Call>
-Index convolve(const Call& call, const Image* image = nullptr) {
+template <class Call>
+bool is_square(const Call& call) {
   const Index *side = call.weight.side, *size = call.grid.size;
-  const bool square = side[1] == 3 && side[2] == 3 && size[1] > 1 && size[2] > 1;
-#if defined(__AVX512BF16__)
-  if constexpr (std::is_same_v<Call, ConvCall>) {
-    // Narrowing transformed operands rounds about 1.7 times as much as narrowing plain ones.
-    if (call.bfloat16_operands && square && call.rough)
-      return Kernel<Winograd<Bfloat16Operands>>::run(call, image);
-  }
-  if (call.bfloat16_operands) return Kernel<Direct<Bfloat16Operands>>::run(call, image);
-#endif
-  if (square) return Kernel<Winograd<FloatOperands>>::run(call, image);
-  return Kernel<Direct<FloatOperands>>::run(call, image);
+  return side[1] == 3 && side[2] == 3 && size[1] > 1 && size[2] > 1;
 }
 
-template <template <class> class Kernel, class Call>
-Index enter(const Call& call) {
-  return convolve<Kernel>(call.conv, &call.image);
+#if defined(__AVX512BF16__)
+// Narrowing Winograd's transformed operands rounds about 1.7 times as much as narrowing plain ones,
+// so it is used only after a bottleneck.
+Index conv(const ConvCall& call, const Image* image = nullptr) {
+  if (is_bottleneck(call, call.out.columns)) return BottleneckForward<Bfloat16Operands>::run(call);
+  if (is_square(call) && call.rough)
+    return ConvForward<Winograd<Bfloat16Operands, 2, 24>>::run(call, image);
+  return ConvForward<Direct<Bfloat16Operands>>::run(call, image);
 }
+
+Index conv_backward(const ConvBackwardCall& call, const Image* image = nullptr) {
+  if (is_square(call) && call.rough)
+    return ConvBackward<Winograd<Bfloat16Operands, 2, 48>>::run(call, image);
+  return ConvBackward<Direct<Bfloat16Operands>>::run(call, image);
+}
+#else
+// Whether items of four columns pay for their larger weights and for the columns past the edge. The
+// batch has no say, so that an image's result does not depend on it.
+inline bool is_wide(const Grid& grid) {
+  return grid.size[2] >= 16 && grid.size[0] * grid.size[1] * grid.size[2] >= 256;
+}
+
+Index conv(const ConvCall& call, const Image* image = nullptr) {
+#if defined(__AVX512F__)
+  if (call.x.dtype == kFloat32 && is_bottleneck(call, call.out.columns))
+    return BottleneckForward<FloatOperands>::run(call);
+#endif
+  if (!is_square(call)) return ConvForward<Direct<FloatOperands>>::run(call, image);
+  if (is_wide(call.grid)) {
+    using Wide = ConvForward<Winograd<FloatOperands, 4, 12>>;
+    if (const Index result = Wide::run(call, image); result != Wide::kSpread) return result;
+  }
+  return ConvForward<Winograd<FloatOperands, 2, 24>>::run(call, image);
+}
+
+Index conv_backward(const ConvBackwardCall& call, const Image* image = nullptr) {
+#if defined(__AVX512F__)
+  if (call.x.dtype == kFloat32 && call.dweight && is_bottleneck(call, call.dy.partial.columns))
+    return BottleneckBackward::run(call);
+#endif
+  if (!is_square(call)) return ConvBackward<Direct<FloatOperands>>::run(call, image);
+  // Batch statistics spread a NaN to every pixel in any case.
+  if (is_wide(call.grid) && pixels_of(call.grid) >= 2048 && call.sink.correction.offset)
+    return ConvBackward<Winograd<FloatOperands, 4, 24>>::run(call, image);
+  return ConvBackward<Winograd<FloatOperands, 2, 48>>::run(call, image);
+}
+#endif
+
+Index enter(const EnterCall& call) { return conv(call.conv, &call.image); }
+Index enter(const EnterBackwardCall& call) { return conv_backward(call.conv, &call.image); }
 
 // Multiplies in registers on every thread, and returns the FLOPs: the peak that kernels are held
 // to.
@@ -53,9 +91,10 @@ Index spin(Index threads) {
 
 Index spin(const SpinCall& call) {
 #if defined(__AVX512BF16__)
-  if (call.bfloat16_operands) return spin<Bfloat16Operands>(call.host.threads);
-#endif
+  return spin<Bfloat16Operands>(call.host.threads);
+#else
   return spin<FloatOperands>(call.host.threads);
+#endif
 }
 
 template <class Call>
@@ -75,13 +114,13 @@ Index DK_RUN(Operation operation, const void* call) {
     case kExport:
       return export_features(unpack<ExportCall>(call));
     case kConv:
-      return convolve<ConvForward>(unpack<ConvCall>(call));
+      return conv(unpack<ConvCall>(call));
     case kConvBackward:
-      return convolve<ConvBackward>(unpack<ConvBackwardCall>(call));
+      return conv_backward(unpack<ConvBackwardCall>(call));
     case kEnter:
-      return enter<ConvForward>(unpack<EnterCall>(call));
+      return enter(unpack<EnterCall>(call));
     case kEnterBackward:
-      return enter<ConvBackward>(unpack<EnterBackwardCall>(call));
+      return enter(unpack<EnterBackwardCall>(call));
     case kPool:
       return pool(unpack<PoolCall>(call));
     case kPoolBackward:

@@ -58,7 +58,7 @@ inline Index append(const AppendCall& call) {
                           call.moments.mean != nullptr);
     }
   });
-  if (call.moments.mean) Tally::finish(tallies, split.tasks(), 1, {0, channels}, call.moments);
+  if (call.moments.mean) Tally::finish(tallies, split.tasks(), {0, channels}, call.moments);
   return 0;
 }
 

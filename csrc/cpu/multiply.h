@@ -16,6 +16,26 @@ struct Panel {
         width(round_up(last - first, kLanes)) {}
 };
 
+inline Range columns_of(Range panels, Index columns) {
+  return {panels.first * kPanel, lesser(panels.last * kPanel, columns)};
+}
+
+// Whether scratch, whose rows are whole vectors, holds no infinity and no NaN.
+inline bool is_finite(const float* data, Index rows, Index width, Index stride) {
+  Bits largest{};
+  for (Index row = 0; row < rows; ++row) {
+    for (Index c = 0; c < width; c += 2 * kLanes) {
+      const float* from = data + row * stride + c;
+      const Bits a = (Bits)load(from) << 1, b = (Bits)load(from + (c + kLanes < width ? kLanes : 0)) << 1;
+      const Bits larger = a > b ? a : b;
+      largest = larger > largest ? larger : largest;
+    }
+  }
+  bool finite = true;
+  for (int i = 0; i < kLanes; ++i) finite &= largest[i] < 0xff000000;
+  return finite;
+}
+
 // Lists the cache lines that the next step will read. The products fetch one with each term, which
 // hides the memory's latency without ever filling the core's queue of misses.
 class Prefetcher {
@@ -50,6 +70,16 @@ class Prefetcher {
     for (Index i = end_; i < next_ + count; ++i) lines_[i] = lines_[next_];
     next_ += count;
     return lines_ + next_ - count;
+  }
+
+  // How many lines each of `steps` must fetch.
+  Index per_step(Index steps) const { return ceil_div(end_ - next_, steps); }
+
+  DK_INLINE void fetch(Index count) {
+    const Index last = lesser(next_ + count, end_);
+    for (Index i = next_; i < last; ++i)
+      __builtin_prefetch(reinterpret_cast<const void*>(lines_[i]), 0, 2);
+    next_ = last;
   }
 
  private:

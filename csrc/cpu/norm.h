@@ -53,17 +53,17 @@ class Activation {
 
   DK_INLINE Vec apply(const Affine& affine, Vec x) const { return present() ? relu(affine(x)) : x; }
 
-  // Activates `rows` rows of x into scratch, whose rows are padded to whole vectors.
+  // Activates some columns of `rows` rows of x into scratch, whose rows are padded to whole vectors.
   template <class T, class Element>
-  DK_NOINLINE void apply_rows(const T* x, Index x_stride, Index rows, Element* out,
+  DK_NOINLINE void apply_rows(const T* x, Index x_stride, Index rows, Range columns, Element* out,
                               Index out_stride) const {
     const Activation self = *this;
-    for_groups(0, channels_, [=](auto group) DK_LAMBDA {
+    for_groups(columns.first, columns.last, [=](auto group) DK_LAMBDA {
       Affine affine[group.kSize];
       group.each([&](int v, Index c, auto) DK_LAMBDA { affine[v] = self.at(c); });
       for (Index row = 0; row < rows; ++row) {
         group.each([&](int v, Index c, auto n) DK_LAMBDA {
-          store(out + row * out_stride + c, self.apply(affine[v], load(x + row * x_stride + c, n)));
+          store(out + row * out_stride + (c - columns.first), self.apply(affine[v], load(x + row * x_stride + c, n)));
         });
       }
     });
@@ -109,13 +109,13 @@ class Tally {
     count_ += tile.rows;
   }
 
-  // Merges the columns of `count` tallies that lie `step` apart.
-  static void finish(const Tally* all, Index count, Index step, Range columns, const Moments& out) {
+  // Merges the columns of `count` tallies.
+  static void finish(const Tally* all, Index count, Range columns, const Moments& out) {
     for (Index c = columns.first; c < columns.last; ++c) {
       const double pivot = lane(all->pivot_, c);
       double rows = 0, sum = 0, squares = 0;
       for (Index i = 0; i < count; ++i) {
-        const Tally& tally = all[i * step];
+        const Tally& tally = all[i];
         const double shift = lane(tally.pivot_, c) - pivot, own = lane(tally.sum_, c);
         sum += own + shift * tally.count_;
         squares += lane(tally.squares_, c) + shift * (2 * own + shift * tally.count_);
@@ -137,20 +137,35 @@ class Tally {
       else if (Counted)
         pivot[v] = pivot_[c / kLanes], sum[v] = sum_[c / kLanes], squares[v] = squares_[c / kLanes];
     });
+    // Floats are exact enough for one tile of values that have half their digits.
+    constexpr bool kNarrow = sizeof(T) < sizeof(float);
+    Vec near[group.kSize], near_sum[group.kSize] = {}, near_squares[group.kSize] = {};
+    group.each([&](int v, Index, auto) DK_LAMBDA {
+      if (Counted && kNarrow) near[v] = narrowed(pivot[v]);
+    });
     for (Index row = 0; row < tile.rows; ++row) {
       const Index offset = tile.pixels[row] * stride;
       group.each([&](int v, Index c, auto n) DK_LAMBDA {
         const auto stored = Format<T>::narrow(tile.at(row, c));
         if (to) write_lanes(to + offset + c, stored, n);
-        const Doubles value = widened(Format<T>::widen(stored));
-        DK_UNROLL
-        for (int half = 0; Counted && half < 2; ++half) {
-          const auto deviation = value.half[half] - pivot[v].half[half];
-          sum[v].half[half] += deviation;
-          squares[v].half[half] += deviation * deviation;
+        if constexpr (Counted && kNarrow) {
+          const Vec deviation = Format<T>::widen(stored) - near[v];
+          near_sum[v] += deviation;
+          near_squares[v] = multiply_add(deviation, deviation, near_squares[v]);
+        } else if constexpr (Counted) {
+          const Doubles value = widened(stored);
+          DK_UNROLL
+          for (int half = 0; half < 2; ++half) {
+            const auto deviation = value.half[half] - pivot[v].half[half];
+            sum[v].half[half] += deviation;
+            squares[v].half[half] += deviation * deviation;
+          }
         }
       });
     }
+    group.each([&](int v, Index, auto) DK_LAMBDA {
+      if (Counted && kNarrow) sum[v] += near_sum[v], squares[v] += near_squares[v];
+    });
     group.each([&](int v, Index c, auto) DK_LAMBDA {
       if (Counted)
         pivot_[c / kLanes] = pivot[v], sum_[c / kLanes] = sum[v], squares_[c / kLanes] = squares[v];
@@ -179,15 +194,15 @@ class Drain {
     });
   }
 
-  // Sums the columns of `count` drains that lie `step` apart.
-  static void finish(const Drain* all, Index count, Index step, Range columns, Index pixels,
+  // Sums the columns of `count` drains.
+  static void finish(const Drain* all, Index count, Range columns, Index pixels,
                      const Activation& activation, const Sink& sink) {
     const double per_pixel = 1.0 / double(pixels);
     for (Index c = columns.first; activation.present() && c < columns.last; ++c) {
       double dbeta = 0, moment = 0;
       for (Index i = 0; i < count; ++i) {
-        dbeta += lane(all[i * step].sums_, c);
-        moment += lane(all[i * step].sums_, all->padded_ + c);
+        dbeta += lane(all[i].sums_, c);
+        moment += lane(all[i].sums_, all->padded_ + c);
       }
       const double rstd = activation.rstd(c), dgamma = moment * rstd;
       sink.dbeta[c] = float(dbeta);
@@ -229,10 +244,7 @@ class Drain {
                    DK_LAMBDA { add(c, sum[v]), add(padded_ + c, moment[v]); });
   }
 
-  DK_INLINE void add(Index at, Vec v) {
-    DK_UNROLL
-    for (int half = 0; half < 2; ++half) sums_[at / kLanes].half[half] += widened(v).half[half];
-  }
+  DK_INLINE void add(Index at, Vec v) { sums_[at / kLanes] += v; }
 
   Index padded_;
   Doubles* sums_;

@@ -192,7 +192,7 @@ inline Index pool_backward(const PoolBackwardCall& backward) {
                          backward.sink);
     }
   });
-  Drain::finish(drains, split.tasks(), 1, {0, channels}, pixels_of(grid), activation,
+  Drain::finish(drains, split.tasks(), {0, channels}, pixels_of(grid), activation,
                 backward.sink);
   return 0;
 }

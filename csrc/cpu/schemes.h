@@ -4,6 +4,7 @@
 // product of its own. `segments` is how many neighbouring rows or patches an item's sum runs over.
 #pragma once
 
+#include "filtering.h"
 #include "multiply.h"
 
 namespace dk {
@@ -73,11 +74,12 @@ struct Direct : Geometry {
   using Operands = OperandType;
   using Staged = typename Operands::Element;  // what the ring holds
   static constexpr Index kPositions = 1, kPixels = 1, kPatch = 1, kChunk = 96;
+  static constexpr bool kSpreads = false;
   Index items = pixels, segments = taps;
 
   using Geometry::Geometry;
 
-  Index worth_a_task(Index chunks) const { return chunks * kChunk + 8 * halo; }
+  Index worth_a_task(Index least) const { return least + 8 * halo; }
   Range written(Range chunk) const { return chunk; }
   Range read(Range chunk) const { return with_halo(chunk.first, chunk.last); }
   Index ring_rows() const { return lesser(kChunk + 2 * halo, pixels); }
@@ -111,127 +113,113 @@ struct Direct : Geometry {
     }
   }
 
+  static DK_INLINE void expand_output(const Vec* pixels, Vec* out) { out[0] = pixels[0]; }
+
   // A segment's taps to its positions, and the adjoint.
   static constexpr Index kSegmentTaps = 1;
   static DK_INLINE void transform_weight(const Vec* taps, Vec* out) { out[0] = taps[0]; }
   static DK_INLINE void restore_weight(const Vec* in, Vec* taps) { taps[0] = in[0]; }
 };
 
-// Winograd's F(2x2, 3x3): an item is 2x2 pixels, computed from 4x4 with 16 products instead of 36.
-// A segment is a tap along the depth.
-template <class OperandType>
+// Winograd's F(2x2, 3x3) or F(2x4, 3x3): an item is two rows of `Wide` pixels, which take 16
+// products instead of 36, or 24 instead of 72. A segment is a tap along the depth.
+template <class OperandType, int Wide, int Chunk>
 struct Winograd : Geometry {
   using Operands = OperandType;
   using Staged = float;  // values are narrowed only after their transform
-  static constexpr Index kPositions = 16, kPixels = 4, kPatch = 16, kChunk = 24;
-  Index across = ceil_div(width, 2), down = ceil_div(height, 2);
+  using Across = Filtering<Wide>;
+  using Down = Filtering<2>;
+  static constexpr int kSpan = Wide + 2;  // of a patch's row
+  static constexpr Index kPositions = 4 * kSpan, kPixels = 2 * Wide, kPatch = kPositions,
+                         kChunk = Chunk;
+  // Whether an infinity or a NaN reaches pixels of its item that the taps do not reach.
+  static constexpr bool kSpreads = Wide > 2;
+  Index across = ceil_div(width, Wide), down = ceil_div(height, 2);
   Index items = pixels / (height * width) * down * across, segments = side[0];
 
   using Geometry::Geometry;
 
-  Index worth_a_task(Index chunks) const { return chunks * kChunk + 2 * halo; }
+  Index worth_a_task(Index least) const { return (least + 8 * halo) / kPixels; }
   Index corner(Index item) const {
     const Index row = item / across;
-    return (row / down * height + row % down * 2) * width + item % across * 2;
+    return (row / down * height + row % down * 2) * width + item % across * Wide;
   }
   Range written(Range chunk) const {
-    return {corner(chunk.first), lesser(corner(chunk.last - 1) + width + 2, pixels)};
+    return {corner(chunk.first), lesser(corner(chunk.last - 1) + width + Wide, pixels)};
   }
   Range read(Range chunk) const {
-    return with_halo(corner(chunk.first), corner(chunk.last - 1) + width + 2);
+    return with_halo(corner(chunk.first), corner(chunk.last - 1) + width + Wide);
   }
   Index ring_rows() const {
-    return lesser(2 * kChunk + (kChunk / across + 2) * width + 2 + 2 * halo, pixels);
+    return lesser(Wide * kChunk + (kChunk / across + 2) * width + Wide + 2 * halo, pixels);
   }
 
-  // Lists each item's four pixels (-1 outside the image), and its patches' rows as
-  // table[(segment * kChunk + item) * 16 + place].
+  // Lists each item's pixels (-1 outside the image), and its patches' rows as
+  // table[(segment * kChunk + item) * kPatch + place].
   void locate(Range chunk, const Ring& ring, const float** table, Index* places) const {
     const Ring rows = ring;
-    Index x = chunk.first % across * 2, y = chunk.first / across % down * 2,
+    Index x = chunk.first % across * Wide, y = chunk.first / across % down * 2,
           plane = chunk.first / across / down;
     Index z = plane % depth;
     for (Index i = 0; i < chunk.size(); ++i) {
       const Index first = (plane * height + y) * width + x;
-      const bool has_x[4] = {x > 0, true, x + 1 < width, x + 2 < width};
       const bool has_y[4] = {y > 0, true, y + 1 < height, y + 2 < height};
-      for (Index p = 0; p < 4; ++p) {
-        places[4 * i + p] =
-            has_y[1 + p / 2] && has_x[1 + p % 2] ? first + p / 2 * width + p % 2 : -1;
+      bool has_x[kSpan] = {x > 0};
+      for (int p = 1; p < kSpan; ++p) has_x[p] = x + p - 1 < width;
+      for (Index p = 0; p < kPixels; ++p) {
+        places[kPixels * i + p] =
+            has_y[1 + p / Wide] && has_x[1 + p % Wide] ? first + p / Wide * width + p % Wide : -1;
       }
       for (Index segment = 0; segment < segments; ++segment) {
         const Index dz = segment - segments / 2;
         const bool has_z = z + dz >= 0 && z + dz < depth;
         DK_UNROLL
-        for (Index p = 0; p < 16; ++p) {
-          const Index pixel = first + (dz * height + p / 4 - 1) * width + p % 4 - 1;
-          table[(segment * kChunk + i) * 16 + p] =
-              has_z && has_y[p / 4] && has_x[p % 4] ? rows.row(pixel) : rows.zeros();
+        for (Index p = 0; p < kPatch; ++p) {
+          const Index pixel = first + (dz * height + p / kSpan - 1) * width + p % kSpan - 1;
+          table[(segment * kChunk + i) * kPatch + p] =
+              has_z && has_y[p / kSpan] && has_x[p % kSpan] ? rows.row(pixel) : rows.zeros();
         }
       }
-      if ((x += 2) < width) continue;
+      if ((x += Wide) < width) continue;
       x = 0;
       if ((y += 2) >= height) y = 0, ++plane, z = z + 1 == depth ? 0 : z + 1;
     }
   }
 
-  // Applies a map from In to Out values along both axes of a square.
-  template <int In, int Out, class Map>
-  static DK_INLINE void both_axes(const Vec* in, Vec* out, Map map) {
-    Vec half[In * Out];
+  // Maps each of `Rows` rows from In to Out values, and then each column.
+  template <int Rows, int In, int Out, auto AlongRow, auto AlongColumn>
+  static DK_INLINE void both_axes(const Vec* in, Vec* out) {
+    Vec half[Rows * Out];
     DK_UNROLL
-    for (int row = 0; row < In; ++row) map(in + row * In, half + row * Out, 1);
+    for (int row = 0; row < Rows; ++row) AlongRow(in + row * In, half + row * Out, 1);
     DK_UNROLL
-    for (int column = 0; column < Out; ++column) map(half + column, out + column, Out);
+    for (int column = 0; column < Out; ++column) AlongColumn(half + column, out + column, Out);
   }
 
-  static DK_INLINE void transform_input(const Vec* patch, Vec* out) {
-    both_axes<4, 4>(patch, out, [](const Vec* d, Vec* v, int s) DK_LAMBDA {
-      v[0] = d[0] - d[2 * s], v[s] = d[s] + d[2 * s], v[2 * s] = d[2 * s] - d[s],
-      v[3 * s] = d[3 * s] - d[s];
-    });
-  }
-
-  static DK_INLINE void transform_output(const Vec* in, Vec* pixels) {
-    both_axes<4, 2>(in, pixels, [](const Vec* m, Vec* y, int s) DK_LAMBDA {
-      y[0] = m[0] + (m[s] + m[2 * s]), y[s] = (m[s] - m[2 * s]) + m[3 * s];
-    });
-  }
-
-  // The adjoint of transform_output.
   static DK_INLINE void expand_output(const Vec* pixels, Vec* out) {
-    both_axes<2, 4>(pixels, out, [](const Vec* y, Vec* m, int s) DK_LAMBDA {
-      m[0] = y[0], m[s] = y[0] + y[s], m[2 * s] = y[0] - y[s], m[3 * s] = y[s];
-    });
+    both_axes<2, Wide, kSpan, Across::expand_output, Down::expand_output>(pixels, out);
   }
 
   static constexpr Index kSegmentTaps = 9;
 
   static DK_INLINE void transform_weight(const Vec* taps, Vec* out) {
-    both_axes<3, 4>(taps, out, [](const Vec* g, Vec* u, int s) DK_LAMBDA {
-      const Vec ends = g[0] + g[2 * s];
-      u[0] = g[0], u[s] = (ends + g[s]) * 0.5f, u[2 * s] = (ends - g[s]) * 0.5f,
-      u[3 * s] = g[2 * s];
-    });
+    both_axes<3, 3, kSpan, Across::weight, Down::weight>(taps, out);
   }
 
   static DK_INLINE void restore_weight(const Vec* in, Vec* taps) {
-    both_axes<4, 3>(in, taps, [](const Vec* u, Vec* g, int s) DK_LAMBDA {
-      const Vec middle = (u[s] + u[2 * s]) * 0.5f;
-      g[0] = u[0] + middle, g[s] = (u[s] - u[2 * s]) * 0.5f, g[2 * s] = middle + u[3 * s];
-    });
+    both_axes<4, kSpan, 3, Across::restore_weight, Down::restore_weight>(in, taps);
   }
 
   // out[position * pitch + c] = the transform of the patch's columns [first, first + count).
   static DK_NOINLINE void transform_rows(const float* const* patch, Index first, Index count,
                                          typename Operands::Element* out, Index pitch) {
     for (Index c = 0; c < count; c += kLanes) {
-      Vec d[16], v[16];
+      Vec d[kPatch], v[kPositions];
       DK_UNROLL
-      for (int p = 0; p < 16; ++p) d[p] = load(patch[p] + first + c);
-      transform_input(d, v);
+      for (int p = 0; p < kPatch; ++p) d[p] = load(patch[p] + first + c);
+      both_axes<4, kSpan, kSpan, Across::input, Down::input>(d, v);
       DK_UNROLL
-      for (int p = 0; p < 16; ++p) store(out + p * pitch + c, v[p]);
+      for (int p = 0; p < kPositions; ++p) store(out + p * pitch + c, v[p]);
     }
   }
 
@@ -240,20 +228,20 @@ struct Winograd : Geometry {
   static Index collect(const float* products, Index pitch, Index count, Index width,
                        const Index* places, float* tile, Index* pixels) {
     Index rows = 0;
-    for (Index i = 0; i < count; ++i) {
-      float* to[4];
-      for (Index p = 0; p < 4; ++p) {
-        to[p] = tile + (places[4 * i + p] < 0 ? 4 * kChunk : rows) * width;  // a spare row
-        pixels[rows] = places[4 * i + p];
-        rows += places[4 * i + p] >= 0;
+    for (Index i = 0; i < count; ++i, places += kPixels) {
+      float* to[kPixels];
+      for (Index p = 0; p < kPixels; ++p) {
+        to[p] = tile + (places[p] < 0 ? kPixels * count : rows) * width;  // a spare row
+        pixels[rows] = places[p];
+        rows += places[p] >= 0;
       }
       for (Index c = 0; c < width; c += kLanes) {
-        Vec m[16], y[4];
+        Vec m[kPositions], y[kPixels];
         DK_UNROLL
-        for (int p = 0; p < 16; ++p) m[p] = load(products + p * pitch + i * width + c);
-        transform_output(m, y);
+        for (int p = 0; p < kPositions; ++p) m[p] = load(products + p * pitch + i * width + c);
+        both_axes<4, kSpan, Wide, Across::output, Down::output>(m, y);
         DK_UNROLL
-        for (int p = 0; p < 4; ++p) store(to[p] + c, y[p]);
+        for (int p = 0; p < kPixels; ++p) store(to[p] + c, y[p]);
       }
     }
     return rows;

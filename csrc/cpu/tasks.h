@@ -27,16 +27,6 @@ void parallel(Index tasks, Body body) {
     parallel_for(0, tasks, 1, range, &body);
 }
 
-// As above, but each of `workers` takes the next task when it is free: body(task, worker).
-template <class Body>
-void parallel(Index tasks, Index workers, Body body) {
-  Index next = workers;
-  parallel(workers, [&](Index worker) {
-    for (Index task = worker; task < tasks; task = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED))
-      body(task, worker);
-  });
-}
-
 struct Range {
   Index first, last;
   Index size() const { return last - first; }
@@ -46,9 +36,44 @@ inline Range share(Index items, Index part, Index parts) {
   return {items * part / parts, items * (part + 1) / parts};
 }
 
+// Each worker has an equal run of the tasks, whose rows its cache may still hold. When those are
+// done it takes what others have not begun.
+class Queues {
+ public:
+  Queues(Index tasks, Index workers) : tasks_(tasks), count_(lesser(workers, kMost)) {
+    for (Index i = 0; i < count_; ++i) queues_[i].next = share(tasks, i, count_).first;
+  }
+
+  template <class Body>
+  void drain(Index worker, Body body) {
+    for (Index turn = 0; turn < (tasks_ > count_ ? count_ : 1); ++turn) {
+      const Index i = (worker + turn) % count_, last = share(tasks_, i, count_).last;
+      Index* next = &queues_[i].next;
+      while (__atomic_load_n(next, __ATOMIC_RELAXED) < last) {
+        if (const Index task = __atomic_fetch_add(next, 1, __ATOMIC_RELAXED); task < last) body(task);
+      }
+    }
+  }
+
+ private:
+  static constexpr Index kMost = 64;
+  Index tasks_, count_;
+  struct alignas(64) {
+    Index next;
+  } queues_[kMost];
+};
+
+// Runs body(task, worker) for each task.
+template <class Body>
+void parallel(Index tasks, Index workers, Body body) {
+  Queues queues(tasks, workers);
+  parallel(workers,
+           [&](Index worker) { queues.drain(worker, [&](Index task) { body(task, worker); }); });
+}
+
 // Divides rows x panels of work among threads.
 struct Split {
-  Index rows, panels, row_groups = 1, panel_groups = 1, workers = 1;
+  Index rows, panels, row_groups = 1, panel_groups = 1, workers = 1, pieces = 1;
 
   // Tasks that share rows each spend `repeated` panels' worth of time on preparing a row, and a
   // task spends `setup` rows' worth on each of its panels.
@@ -64,18 +89,26 @@ struct Split {
     workers = tasks();
   }
 
-  // Cores are seldom equally fast. Where each task can still have `least` rows, this makes
-  // several tasks for each worker, so that none waits long for the last.
+  // Cores are seldom equally fast. Where tasks can still average `least` rows, this makes several
+  // for each worker, each shorter than the one before, so that none waits long for the last.
   Split balanced(Index least) const {
     Split finer = *this;
-    if (workers > 1) finer.row_groups *= greater(1, lesser(6, rows / row_groups / least));
+    if (workers > 1) finer.pieces = greater(1, lesser(6, rows / row_groups / greater(least, 8)));
+    finer.row_groups *= finer.pieces;
     return finer;
   }
 
   Index tasks() const { return row_groups * panel_groups; }
-  Index row_group(Index task) const { return task / panel_groups; }
-  Range rows_of(Index task) const { return share(rows, row_group(task), row_groups); }
-  Range panels_of(Index task) const { return share(panels, task % panel_groups, panel_groups); }
+  Index row_group(Index task) const { return task % row_groups; }
+  Index panel_group(Index task) const { return task / row_groups; }
+
+  Range rows_of(Index task) const {
+    const Range run = share(rows, row_group(task) / pieces, row_groups / pieces);
+    const auto before = [&](Index left) { return run.last - run.size() * left * left / (pieces * pieces); };
+    const Index left = pieces - row_group(task) % pieces;
+    return {before(left), before(left - 1)};
+  }
+  Range panels_of(Index task) const { return share(panels, panel_group(task), panel_groups); }
 };
 
 // Carves up the workspace. A kernel takes all it needs first, and touches none of it unless it

@@ -82,6 +82,17 @@ DK_INLINE Doubles widened(Vec v) {
 #endif
 }
 
+DK_INLINE Vec narrowed(const Doubles& wide) {
+  Vec v;
+  for (int i = 0; i < kLanes; ++i) v[i] = float(wide.half[i / (kLanes / 2)][i % (kLanes / 2)]);
+  return v;
+}
+
+DK_INLINE void operator+=(Doubles& sum, Vec v) {
+  const Doubles wide = widened(v);
+  sum.half[0] += wide.half[0], sum.half[1] += wide.half[1];
+}
+
 DK_INLINE double lane(const Doubles* all, Index at) {
   return reinterpret_cast<const double*>(all)[at];
 }
@@ -267,6 +278,18 @@ struct Group {
   }
 };
 
+// A group whose size the compiler does not know, for bodies too long to copy for each size.
+struct AnyGroup {
+  static constexpr int kSize = kPanelVectors;
+  Index first, last;
+
+  template <class Body>
+  DK_INLINE void each(Body body) const {
+    for_vectors(first, last,
+                [&](Index c, auto count) DK_LAMBDA { body(int(c - first) / kLanes, c, count); });
+  }
+};
+
 // Calls body(group) for groups that cover the columns [first, last).
 template <int Size = kPanelVectors, class Body>
 DK_INLINE void for_groups(Index first, Index last, Body body) {
@@ -330,10 +353,24 @@ DK_INLINE Vec zip(Vec a, Vec b) {
 #endif
 }
 
+DK_INLINE void transpose(Vec* block) {
+  Vec zipped[kLanes];
+  DK_UNROLL
+  for (int round = 1; round < kLanes; round *= 2) {
+    DK_UNROLL
+    for (int i = 0; i < kLanes / 2; ++i) {
+      zipped[2 * i] = zip<0>(block[i], block[i + kLanes / 2]);
+      zipped[2 * i + 1] = zip<1>(block[i], block[i + kLanes / 2]);
+    }
+    DK_UNROLL
+    for (int i = 0; i < kLanes; ++i) block[i] = zipped[i];
+  }
+}
+
 // block[j][i] = from[i * stride + j] for i < rows and j < columns, and zero elsewhere.
 template <class T>
 DK_INLINE void load_transposed(const T* from, Index stride, int rows, int columns, Vec* block) {
-  Vec a[kLanes], b[kLanes];
+  Vec a[kLanes];
   if (rows == kLanes && columns == kLanes) {
     DK_UNROLL
     for (int i = 0; i < kLanes; ++i) a[i] = load(from + i * stride);
@@ -341,25 +378,62 @@ DK_INLINE void load_transposed(const T* from, Index stride, int rows, int column
     DK_UNROLL
     for (int i = 0; i < kLanes; ++i) a[i] = i < rows ? load(from + i * stride, columns) : Vec{};
   }
-  DK_UNROLL
-  for (int round = 1; round < kLanes; round *= 2) {
-    DK_UNROLL
-    for (int i = 0; i < kLanes / 2; ++i) {
-      b[2 * i] = zip<0>(a[i], a[i + kLanes / 2]);
-      b[2 * i + 1] = zip<1>(a[i], a[i + kLanes / 2]);
-    }
-    DK_UNROLL
-    for (int i = 0; i < kLanes; ++i) a[i] = b[i];
-  }
+  transpose(a);
   DK_UNROLL
   for (int i = 0; i < kLanes; ++i) block[i] = a[i];
 }
 
+#if defined(__AVX512F__)
+// A bit for each lane that is not zero; NaN is not.
+DK_INLINE std::uint64_t nonzero(Vec v) { return _mm512_cmp_ps_mask(v, Vec{}, _CMP_NEQ_UQ); }
+
+DK_INLINE std::uint64_t lowest_bit(std::uint64_t mask) { return _tzcnt_u64(mask); }
+
+// Consecutive values from `from` in the lanes that `mask` names, and zero in the others.
+DK_INLINE Vec expand(const float* from, std::uint16_t mask) {
+  return _mm512_maskz_expand_ps(mask, load(from));
+}
+
+// Lane i is the sum of the lanes of all[i].
+DK_INLINE Vec lane_sums(const Vec* all) {
+  Vec a[8], b[4], c[2];
+  DK_UNROLL
+  for (int i = 0; i < 8; ++i) {
+    const Vec x = all[2 * i], y = all[2 * i + 1];
+    a[i] = _mm512_unpacklo_ps(x, y) + _mm512_unpackhi_ps(x, y);
+  }
+  DK_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const Vec x = a[2 * i], y = a[2 * i + 1];
+    b[i] = _mm512_shuffle_ps(x, y, 0x44) + _mm512_shuffle_ps(x, y, 0xee);
+  }
+  const auto quarters = [](Vec x, Vec y) DK_LAMBDA {
+    return _mm512_shuffle_f32x4(x, y, 0x88) + _mm512_shuffle_f32x4(x, y, 0xdd);
+  };
+  c[0] = quarters(b[0], b[1]), c[1] = quarters(b[2], b[3]);
+  return quarters(c[0], c[1]);
+}
+
+// Keeps the compiler from loading a value again for each use, or from indexing by a second
+// register.
+DK_INLINE Vec in_register(Vec v) {
+  asm("" : "+v"(v));
+  return v;
+}
+
+DK_INLINE const float* in_register(const float* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+#endif
+
 // The operands of a product are 32-bit words, each with kPack consecutive terms of its sum.
+// `word` takes a term from each of kPack vectors, and `consecutive` takes them in the lanes' order.
 struct FloatOperands {
   using Element = float;
   static constexpr int kPack = 1;
   static DK_INLINE Vec word(const Vec* terms) { return terms[0]; }
+  static DK_INLINE Vec consecutive(const Vec* terms) { return terms[0]; }
   static DK_INLINE Vec accumulate(Vec sum, Vec a, Vec b) { return multiply_add(a, b, sum); }
 };
 
@@ -367,8 +441,9 @@ struct FloatOperands {
 struct Bfloat16Operands {
   using Element = Bfloat16;
   static constexpr int kPack = 2;
-  static DK_INLINE Vec word(const Vec* terms) {
-    return interleave((__m512i)_mm512_cvtne2ps_pbh(terms[1], terms[0]));
+  static DK_INLINE Vec word(const Vec* terms) { return interleave((__m512i)consecutive(terms)); }
+  static DK_INLINE Vec consecutive(const Vec* terms) {
+    return (Vec)_mm512_cvtne2ps_pbh(terms[1], terms[0]);
   }
   static DK_INLINE Vec word(Shorts first, Shorts second) {
     return interleave(

@@ -27,9 +27,9 @@ _LAYOUTS = {
         native.APPEND: "13q",
         native.EXPORT: "11q",
         native.CONV: f"q{_MATRIX}{_NORM}17q",
-        native.CONV_BACKWARD: f"q{_MATRIX}{_NORM}32q",
+        native.CONV_BACKWARD: f"q{_MATRIX}{_NORM}33q",
         native.ENTER: f"q{_MATRIX}{_NORM}38q",
-        native.ENTER_BACKWARD: f"q{_MATRIX}{_NORM}53q",
+        native.ENTER_BACKWARD: f"q{_MATRIX}{_NORM}54q",
         native.POOL: f"{_MATRIX}{_NORM}19q",
         native.POOL_BACKWARD: f"{_MATRIX}{_NORM}29q",
         native.SETTLE: "16q",
@@ -205,10 +205,12 @@ class CpuKernels:
         dy: Gradient,
         sink: Sink,
         dweight: Tensor | None,
+        rough: bool = False,
     ) -> None:
         self._run(
             native.CONV_BACKWARD, self._bfloat16, *matrix(x), *_norm(norm), *_weight(weight),
             grid.batch, *three_axes(grid.sizes), *_gradient(dy), *_sink(sink), optional(dweight),
+            rough,
         )  # fmt: skip
 
     def enter(
@@ -222,7 +224,7 @@ class CpuKernels:
     def enter_backward(self, image: Tensor, window: Window, dy: Gradient, dweight: Tensor) -> None:
         self._run(
             native.ENTER_BACKWARD, self._bfloat16, *_pointwise(image, dweight, window),
-            *_gradient(dy), *_NO_SINK, dweight, *_image(image, window),
+            *_gradient(dy), *_NO_SINK, dweight, False, *_image(image, window),
         )  # fmt: skip
 
     def pool(

@@ -170,6 +170,7 @@ class Kernels(Protocol):
         dy: Gradient,
         sink: Sink,
         dweight: Tensor | None,
+        rough: bool = False,
     ) -> None:
         """The backward pass of `conv`."""
 

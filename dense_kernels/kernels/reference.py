@@ -159,6 +159,7 @@ class ReferenceKernels:
         dy: Gradient,
         sink: Sink,
         dweight: Tensor | None,
+        rough: bool = False,
     ) -> None:
         activated = _activate(x, norm)
         g, dw, _ = torch.ops.aten.convolution_backward(

@@ -182,7 +182,7 @@ class _Run:
         kernels.settle(dy, self.matrix("settle", grid.pixels, outputs, self.dtype, False))
         dweight = torch.full_like(original, math.nan) if trial.dweight else None
         sink = self.sink("conv_backward", x, norm, trial.accumulate)
-        kernels.conv_backward(x, norm, weight, grid, dy, sink, dweight)
+        kernels.conv_backward(x, norm, weight, grid, dy, sink, dweight, trial.rough)
         if dweight is not None:
             self.results["conv_backward dweight"] = dweight
 

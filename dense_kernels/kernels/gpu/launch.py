@@ -235,6 +235,7 @@ class TritonKernels(ReferenceKernels):
         dy: Gradient,
         sink: Sink,
         dweight: Tensor | None,
+        rough: bool = False,
     ) -> None:
         pixels, inputs = x.shape
         outputs, sides = weight.shape[0], three_axes(weight.shape[2:])
