@@ -31,6 +31,10 @@ class Call(NamedTuple):
         return Call(stage.outline(), stage.tensors(), updates)
 
 
+def is_differentiated(x: Tensor, tensors: Tensors) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *tensors))
+
+
 def run_stage(call: Call, x: Tensor) -> Tensor:
     """Runs a stage, and updates the running statistics of its units."""
     outline, tensors, updates = call
@@ -38,7 +42,7 @@ def run_stage(call: Call, x: Tensor) -> Tensor:
         y, moments = operators.call(outline, tensors, x)
         running.update(updates, moments)
         return y
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *tensors)):
+    if is_differentiated(x, tensors):
         anchor = _Anchor.apply(x) if x.requires_grad else None
         return _StageFunction.apply(outline, updates, anchor, x, *tensors)
     return _forward(call, x, save=False)[0]

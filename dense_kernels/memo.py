@@ -5,14 +5,13 @@ object, that no hook has appeared and that no tensor has changed its form runs i
 versions would be quicker still, but Python 3.13.0 does not advance them when an attribute is set.
 """
 
-import itertools
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
-from .kernels.forms import same_forms
+from .kernels.forms import Snapshot, same_forms
 from .leaves import is_plain
 from .structure import Step
 
@@ -23,40 +22,35 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 _STORES = ("_modules", "_parameters", "_buffers", *_HOOKS)
 
 
-class _Watched(NamedTuple):
-    """What lies inside some steps. They stay out: a cycle would keep a lone block's weights alive."""
-
-    modules: list[nn.Module]
-    filled: list[dict[Any, Any]]
-    empty: list[dict[Any, Any]]
-    tensors: list[Tensor]
-
-    def objects(self, steps: Sequence[Step]) -> list[object]:
-        """What must stay the same objects."""
-        found: list[object] = [any(self.empty), *map(type, self.modules), *map(type, steps)]
-        for step in steps:
-            if isinstance(step, nn.Module):
-                found += [value for name, value in vars(step).items() if name != ATTRIBUTE]
-            else:
-                found += step
-        found += itertools.chain.from_iterable(map(dict.values, self.filled))
-        return found
-
-
 class _Reading(NamedTuple):
     context: Hashable
-    watched: _Watched
+    reach: int  # how many steps it depends on
+    modules: list[nn.Module]
+    dictionaries: Snapshot
+    tensors: list[Tensor]
     objects: list[object]
     same_forms: Callable[..., bool]
     result: Any
 
-    def holds_for(self, steps: Sequence[Step]) -> bool:
-        objects = self.watched.objects(steps)
+    def holds_for(self, owner: nn.Module, steps: Sequence[Step]) -> bool:
+        objects = _objects(owner, steps[: self.reach], self.modules)
         return (
             len(objects) == len(self.objects)
             and all(map(operator.is_, objects, self.objects))
-            and self.same_forms(*self.watched.tensors)
+            and self.dictionaries.holds()
+            and self.same_forms(*self.tensors)
         )
+
+
+def _objects(owner: nn.Module, steps: Sequence[Step], modules: list[nn.Module]) -> list[object]:
+    """What must stay the same objects. The owner stays out: a cycle would keep its weights alive."""
+    found: list[object] = list(map(type, modules))
+    for step in steps:
+        if step is owner:
+            found += [type(owner), *[v for name, v in vars(owner).items() if name != ATTRIBUTE]]
+        else:
+            found += step if isinstance(step, tuple) else [step]
+    return found
 
 
 class _Memo(dict[int, _Reading]):
@@ -67,19 +61,25 @@ class _Memo(dict[int, _Reading]):
 
 
 def remembered(
-    owner: nn.Module, at: int, steps: Sequence[Step], context: Hashable, read: Callable[[], Result]
+    owner: nn.Module,
+    at: int,
+    steps: Sequence[Step],
+    context: Hashable,
+    read: Callable[[], tuple[Result, int]],
 ) -> Result:
-    """`read()`, which may depend on `context` and on `steps`. `owner` keeps one for each `at`."""
+    """The result of `read`, which may depend on `context` and on as many of `steps` as it says.
+
+    `owner` keeps one for each `at`.
+    """
     if (memo := vars(owner).get(ATTRIBUTE)) is None:
         memo = vars(owner)[ATTRIBUTE] = _Memo()
     last = memo.get(at)
-    if last is not None and last.context == context and last.holds_for(steps):
+    if last is not None and last.context == context and last.holds_for(owner, steps):
         return last.result
     memo.pop(at, None)
-    result = read()
-    if (watched := _watch([step for step in steps if isinstance(step, nn.Module)])) is not None:
-        forms = same_forms(watched.tensors)
-        memo[at] = _Reading(context, watched, watched.objects(steps), forms, result)
+    result, reach = read()
+    if (reading := _watch(owner, steps[:reach], context, result)) is not None:
+        memo[at] = reading
     return result
 
 
@@ -88,10 +88,12 @@ def forget(model: nn.Module) -> None:
         vars(module).pop(ATTRIBUTE, None)
 
 
-def _watch(roots: list[nn.Module]) -> _Watched | None:
-    """None if they hold something that could change unseen, or that must not be kept."""
-    inside = [module for root in roots for child in root.children() for module in child.modules()]
-    modules = [*roots, *inside]
+def _watch(
+    owner: nn.Module, steps: Sequence[Step], context: Hashable, result: object
+) -> _Reading | None:
+    """None if the steps hold something that could change unseen, or that must not be kept."""
+    roots = [step for step in steps if isinstance(step, nn.Module)]
+    modules = [module for root in roots for module in root.modules()]
     values = [
         value
         for module in modules
@@ -106,5 +108,8 @@ def _watch(roots: list[nn.Module]) -> _Watched | None:
     ):
         return None
     stores = [vars(module)[name] for module in modules for name in _STORES]
-    filled, empty = [*map(vars, inside), *filter(None, stores)], [s for s in stores if not s]
-    return _Watched(inside, filled, empty, list(tensors.values()))
+    inside, watched = [module for module in modules if module is not owner], [*tensors.values()]
+    snapshot, objects = Snapshot([*map(vars, inside), *stores]), _objects(owner, steps, inside)
+    return _Reading(
+        context, len(steps), inside, snapshot, watched, objects, same_forms(watched), result
+    )

@@ -24,6 +24,20 @@ def forward(
     return _run(outline, backend, ("forward", save), [x, *tensors], work)
 
 
+def infer(outlines: tuple[Outline, ...], x: Tensor, tensors: Tensors) -> Tensor:
+    """The output of consecutive stages that save nothing, as one pass. `tensors` has each one's."""
+
+    def work(chosen: Kernels) -> Tensors:
+        y, rest = x, iter(tensors)
+        for outline in outlines:
+            y = schedule.forward(outline.filled(rest), y, chosen, save=False)[0]
+        return [y]
+
+    (y,) = _run(outlines[0], None, outlines[1:], [x, *tensors], work)
+    assert y is not None
+    return y
+
+
 def backward(
     outline: Outline,
     signature: Signature,

@@ -1,19 +1,36 @@
 """Runs a module's steps, as fused stages wherever they are eligible and one by one elsewhere."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from . import eligibility, kernels, leaves, memo, paths, validation
-from .autograd import Call, run_stage
+from . import eligibility, kernels, leaves, memo, passes, paths, validation
+from .autograd import Call, is_differentiated, run_stage
 from .eligibility import Match, Reader
+from .kernels.tape import Tensors
+from .stage import Outline, Signature
 from .structure import Composite, Dense, Ineligible, Step
 
 _LONGEST_TAIL = 5  # BN, ReLU, convolution, dropout, pool
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+class _Run(NamedTuple):
+    """Consecutive stages, which hand each other channels-last features."""
+
+    matches: list[Match]
+    length: int  # how many steps they cover
+    blocks: list[int]  # which of those are dense blocks
+    # If no stage drops out or updates statistics: their outlines, and all their tensors.
+    inference: tuple[tuple[Outline, ...], Tensors] | None
+
+    @property
+    def backend(self) -> str:
+        return self.matches[0].call.outline.options.backend
 
 
 def run_composite(module: Composite, x: Tensor) -> Tensor | None:
@@ -37,12 +54,12 @@ def run_block(block: Dense, x: Tensor) -> Tensor | None:
         paths.report(block, None, obstacle.reason, warn=not obstacle.expected)
         return None
     try:
-        match, _ = _read(block, [block], 0, x)
+        run = _read(block, [block], 0, x)
     except Ineligible as ineligible:
         paths.report(block, None, ineligible.args[0], warn=x.numel() > 0)
         return None
-    paths.report(block, match.call.outline.options.backend)
-    return _execute(match, x, looks_channels_last(x))
+    paths.report(block, run.backend)
+    return _execute(run, x, looks_channels_last(x))
 
 
 def looks_channels_last(x: Tensor) -> bool:
@@ -83,11 +100,11 @@ def _run_steps(owner: nn.Module, steps: Sequence[Step], x: Tensor) -> Tensor:
         convolves = type(step) in leaves.CONVS and not eligibility.is_observed(step)
         if convolves:
             public_last = public_last or _weight_is_channels_last(step.weight)  # type: ignore[union-attr,arg-type]
-        match = _match(owner, steps, at, x)
-        if match is not None:
-            at += match.length
+        run = _match(owner, steps, at, x)
+        if run is not None:
+            at += run.length
             private = not public_last and _may_fuse(steps[at:])
-            x = _execute(match, x, public_last or private)
+            x = _execute(run, x, public_last or private)
             continue
         at += 1
         if convolves and _feeds_stage(steps[at:], x):
@@ -136,64 +153,97 @@ def _contiguous(gradient: Tensor | None) -> Tensor | None:
     return None if gradient is None else gradient.contiguous()
 
 
-def _match(owner: nn.Module, steps: Sequence[Step], at: int, x: Tensor) -> Match | None:
-    """The stage that starts at `steps[at]`, with the number of steps that it covers."""
+def _match(owner: nn.Module, steps: Sequence[Step], at: int, x: Tensor) -> _Run | None:
     start = at + (type(steps[at]) in leaves.CONVS)
     if not _may_fuse(steps[start:]) or eligibility.obstacle(x) is not None:
         return None
     try:
-        match, blocks = _read(owner, steps, at, x)
+        run = _read(owner, steps, at, x)
     except Ineligible:
         return None
-    for block in steps[start : start + blocks]:
-        paths.report(block, match.call.outline.options.backend)  # type: ignore[arg-type]
-    return match._replace(length=start - at + blocks + match.length)
+    for block in run.blocks:
+        paths.report(steps[at + block], run.backend)  # type: ignore[arg-type]
+    return run
 
 
-def _read(owner: nn.Module, steps: Sequence[Any], at: int, x: Tensor) -> tuple[Match, int]:
-    """The stage that starts at `steps[at]`, and how many blocks it covers.
+def _read(owner: nn.Module, steps: Sequence[Step], at: int, x: Tensor) -> _Run:
+    """The stages that start at `steps[at]`."""
+    dtype = validation.compute_dtype(x)
+    backend = kernels.choose(x.device, dtype)
+    steps = steps[at:]
+    enters = type(steps[0]) in leaves.CONVS
+    if enters and not kernels.enters(backend):
+        raise Ineligible("this backend leaves the first convolution to PyTorch")
+    if torch.compiler.is_compiling():
+        match, blocks, _ = _read_stage(steps, x)
+        return _Run([match], match.length, blocks, None)
+    differentiated = enters and x.requires_grad and torch.is_grad_enabled()
+    context = (x.shape, x.dtype, x.device, dtype, backend, differentiated, len(steps))
+    return memo.remembered(owner, at, steps, context, lambda: _read_run(steps, x))
+
+
+def _read_run(steps: Sequence[Step], x: Tensor) -> tuple[_Run, int]:
+    """Also how many steps it has looked at."""
+    match, blocks, reach = _read_stage(steps, x)
+    matches, length = [match], match.length
+    while _may_fuse(steps[length:]):
+        stage = match.call.outline.filled(match.call.tensors)
+        grid, channels, dtype, _ = stage.output(Signature.of(x))
+        x = x.new_empty((), dtype=dtype).expand(grid.batch, channels, *grid.sizes)
+        try:
+            match, more, seen = _read_stage(steps[length:], x)
+        except Ineligible:
+            break
+        matches.append(match)
+        blocks += [length + block for block in more]
+        reach, length = max(reach, length + seen), length + match.length
+    inference = None
+    calls = [match.call for match in matches]
+    if not any(m.masks or m.call.updates.tracked or m.call.updates.group for m in matches):
+        outlines = tuple(call.outline.laid_out(channels_last=True) for call in calls)
+        inference = outlines, [*itertools.chain(*[call.tensors for call in calls])]
+    return _Run(matches, length, blocks, inference), reach
+
+
+def _read_stage(steps: Sequence[Any], x: Tensor) -> tuple[Match, list[int], int]:
+    """The stage that `steps` start with, which of them are its blocks, and how many it looked at.
 
     Consecutive blocks are one block: some models list layers that each return `cat([x, new])`.
     """
-    dtype = validation.compute_dtype(x)
-    backend = kernels.choose(x.device, dtype)
-    first_conv = steps[at] if type(steps[at]) in leaves.CONVS else None
-    if first_conv is not None and not kernels.enters(backend):
-        raise Ineligible("this backend leaves the first convolution to PyTorch")
-    start = at if first_conv is None else at + 1
+    start = int(type(steps[0]) in leaves.CONVS)
     tail = start + 1 if isinstance(steps[start], Dense) else start
     while start < tail < len(steps) and eligibility.is_open_block(steps[tail]):
         tail += 1
     end = tail
     while end < min(len(steps), tail + _LONGEST_TAIL) and not isinstance(steps[end], Dense):
         end += 1
-
-    def read() -> tuple[Match, int]:
-        reader = Reader(x, first_conv)
-        if tail == start:
-            return reader.tail(steps[tail:end]), 0
+    reader, following = Reader(x, steps[0] if start else None), steps[tail:end]
+    if tail == start:
+        match = reader.tail(following)
+    else:
         layers = steps[start]._layers()
-        for count in range(1, tail - start):
-            more = steps[start + count]._layers()
+        for index in range(start + 1, tail):
+            more = steps[index]._layers()
             if more[1:] != layers[1:]:
-                return reader.block(layers, []), count
+                tail, following = index, []
+                break
             layers = layers._replace(steps=layers.steps + more.steps)
-        return reader.block(layers, steps[tail:end]), tail - start
-
-    if torch.compiler.is_compiling():
-        return read()
-    differentiated = first_conv is not None and x.requires_grad and torch.is_grad_enabled()
-    context = (x.shape, x.dtype, x.device, dtype, backend, differentiated)
-    return memo.remembered(owner, at, steps[at:end], context, read)
+        match = reader.block(layers, following)
+    return match._replace(length=tail + match.length), list(range(start, tail)), end
 
 
-def _execute(match: Match, x: Tensor, channels_last: bool) -> Tensor:
-    outline, tensors, updates = match.call
-    outline = outline._replace(options=outline.options._replace(channels_last=channels_last))
-    if outline.entry is not None:  # as stock does: under autocast, backward reads a copy
-        x = x.to(outline.options.dtype)
-    if match.masks:
-        tensors = list(tensors)
-        for slot, shape, rate in match.masks:
-            tensors[slot] = torch.rand(shape, dtype=torch.float32, device=x.device) >= rate
-    return run_stage(Call(outline, tensors, updates), x)
+def _execute(run: _Run, x: Tensor, channels_last: bool) -> Tensor:
+    first = run.matches[0].call.outline
+    if first.entry is not None:  # as stock does: under autocast, backward reads a copy
+        x = x.to(first.options.dtype)
+    if run.inference is not None and not is_differentiated(x, run.inference[1]):
+        (*outlines, last), tensors = run.inference
+        return passes.infer((*outlines, last.laid_out(channels_last)), x, tensors)
+    for index, ((outline, tensors, updates), masks, _) in enumerate(run.matches, 1):
+        if masks:
+            tensors = list(tensors)
+            for slot, shape, rate in masks:
+                tensors[slot] = torch.rand(shape, dtype=torch.float32, device=x.device) >= rate
+        outline = outline.laid_out(channels_last or index < len(run.matches))
+        x = run_stage(Call(outline, tensors, updates), x)
+    return x

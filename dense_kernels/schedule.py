@@ -65,13 +65,7 @@ def _new_features(like: Tensor, signature: Signature) -> Tensor:
 
 
 def _new_output(stage: Stage, x: Tensor) -> Tensor:
-    grid, channels, dtype, _ = stage.first_columns(Signature.of(x))
-    if stage.tail and stage.tail[-1].weight is not None:
-        channels, dtype = stage.tail[-1].outputs, stage.options.dtype
-    else:
-        channels = stage.columns(channels).width
-    last = stage.options.channels_last
-    return _new_features(x, Signature(stage.output_grid(grid), channels, dtype, last))
+    return _new_features(x, stage.output(Signature.of(x)))
 
 
 def _parts(stage: Stage, x: Tensor, cache_bytes: int | None) -> int:
@@ -90,6 +84,7 @@ class _Pass:
 
     moments: Tensor
     buffer: Tensor
+    spare: dict[str, Tensor]
 
     def __init__(self, stage: Stage, signature: Signature, kernels: Kernels) -> None:
         self.stage = stage
@@ -111,6 +106,13 @@ class _Pass:
         if self.stage.options.zero_padding and matrix.shape[1] > width:
             matrix[:, width:].zero_()
         return matrix
+
+    def scratch(self, purpose: str, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        """A matrix whose memory later layers, and later parts of the batch, use again."""
+        size = rows * (stride := _row_stride(width, dtype))
+        if purpose not in self.spare or self.spare[purpose].numel() < size:
+            self.spare[purpose] = self.kernels.empty(rows, stride, dtype).view(-1)
+        return self.spare[purpose][:size].view(rows, stride)
 
     def fill(self, buffer: Tensor, x: Tensor, moments: Moments | None) -> Tensor:
         """Writes the buffer's first columns, and returns it."""
@@ -212,13 +214,6 @@ class _Forward(_Pass):
         if moments is not None and self.stage.options.group is not None:
             exchange.merge_moments(moments, self.pixels, self.stage.options.group)
 
-    def scratch(self, purpose: str, rows: int, width: int, dtype: torch.dtype) -> Tensor:
-        """A matrix whose memory later layers, and later parts of the batch, use again."""
-        size = rows * (stride := _row_stride(width, dtype))
-        if purpose not in self.spare or self.spare[purpose].numel() < size:
-            self.spare[purpose] = self.kernels.empty(rows, stride, dtype).view(-1)
-        return self.spare[purpose][:size].view(rows, stride)
-
     def inner_matrix(self, rows: int, width: int) -> Tensor:
         if not self.save or self.stage.options.recompute:
             return self.scratch("inner", rows, width, self.dtype)
@@ -292,7 +287,7 @@ class _Backward(_Pass):
             buffer = self.matrix(self.pixels, columns.width, self.first.dtype)
             self.buffer = self.fill(buffer, saved.image, None)
         self.inner = list(saved.inner)
-        self.needed = needed
+        self.needed, self.spare = needed, {}
         self.gradients: list[Tensor | None] = [None] * len(needed)
         self.corrections = torch.zeros_like(self.moments)
         self.partial = self.kernels.empty(self.pixels, self.buffer.shape[1], self.buffer.dtype)
@@ -311,6 +306,7 @@ class _Backward(_Pass):
                 break
             index -= len(chain)
             self.chain(index, len(chain), self.buffer_gradient(span), accumulate=True)
+        self.spare.clear()
         if entry_needed:
             self.gradients[-1] = self.entry_gradient(saved.image)
 
@@ -371,8 +367,8 @@ class _Backward(_Pass):
             if self.inner:
                 z = _first(self.inner.pop(), width)
             else:
-                z = self.bottleneck(index, self.matrix(self.pixels, width, self.dtype), None)
-            dz = _first(self.matrix(self.pixels, width, self.dtype), width)
+                z = self.bottleneck(index, self.scratch("z", self.pixels, width, self.dtype), None)
+            dz = _first(self.scratch("dz", self.pixels, width, self.dtype), width)
             sink = self.sink(index + 1, dz, accumulate=False)
             self.convolve_backward(index + 1, z, self.norm(index + 1), self.grid, dy, sink, rough=True)
             dy = self.gradient(dz, z, sink.correction)

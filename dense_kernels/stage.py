@@ -7,7 +7,7 @@ BN-ReLU-Conv is a stage with a tail and no layers. A model's first convolution, 
 before it, is the *entry* of the stage that follows it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -128,8 +128,14 @@ class Stage(NamedTuple):
         weight, window = self.entry
         return Signature(window.pooled(x.grid), weight.shape[0], self.options.dtype, True)
 
-    def output_grid(self, grid: Grid) -> Grid:
-        return grid if self.window is None else self.window.pooled(grid)
+    def output(self, x: Signature) -> Signature:
+        grid, channels, dtype, _ = self.first_columns(x)
+        if self.tail and self.tail[-1].weight is not None:
+            channels, dtype = self.tail[-1].outputs, self.options.dtype
+        else:
+            channels += sum([chain[-1].outputs for chain in self.layers])  # noqa: C419
+        grid = grid if self.window is None else self.window.pooled(grid)
+        return Signature(grid, channels, dtype, self.options.channels_last)
 
     def columns(self, channels: int) -> Columns:
         growths = [chain[-1].outputs for chain in self.layers]
@@ -170,7 +176,10 @@ class Outline(NamedTuple):
     options: Options
     entry: Window | None
 
-    def filled(self, tensors: Sequence[Any]) -> Stage:
+    def laid_out(self, channels_last: bool) -> "Outline":
+        return self._replace(options=self.options._replace(channels_last=channels_last))
+
+    def filled(self, tensors: Iterable[Any]) -> Stage:
         slots, numbers = iter(tensors), iter(self.numbers)
 
         def unit() -> Unit:

@@ -66,6 +66,22 @@ DK_EXPORT void dk_run_all(const dk::Index* words, dk::Index count, const dk::Ind
   }
 }
 
+// Whether Python's dictionaries still hold the same objects, which it does not touch: each would be
+// a cache miss. `items` has each one's keys and values and then a null. `next` is PyDict_Next, and
+// the caller holds the GIL.
+DK_EXPORT int dk_same_items(int (*next)(void*, std::intptr_t*, void**, void**),
+                            void* const* dictionaries, dk::Index count, void* const* items) {
+  for (dk::Index i = 0; i < count; ++i) {
+    if (i + 16 < count) __builtin_prefetch(dictionaries[i + 16]);
+    std::intptr_t position = 0;
+    for (void *key, *value; next(dictionaries[i], &position, &key, &value); items += 2) {
+      if (items[0] != key || items[1] != value) return 0;
+    }
+    if (*items++) return 0;
+  }
+  return 1;
+}
+
 // Faulting a fresh tensor in, 4 KiB at a time, can take longer than computing it.
 DK_EXPORT void dk_prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] dk::Index bytes) {
 #if defined(MADV_HUGEPAGE)

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import os
 import struct
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -47,12 +47,30 @@ def _library() -> Any:
     handle.dk_best_level.restype = handle.dk_run.restype = ctypes.c_int64
     handle.dk_run.argtypes = (ctypes.c_int64, ctypes.c_int64, ctypes.c_char_p)
     handle.dk_prefer_huge_pages.argtypes = (ctypes.c_void_p, ctypes.c_int64)
-    handle.dk_prefer_huge_pages.restype = None
+    handle.dk_run_all.argtypes = (ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p)
+    handle.dk_prefer_huge_pages.restype = handle.dk_run_all.restype = None
     return handle
 
 
-def _submit(level: int, operation: int, *fields: float) -> Any:
-    return _library().dk_run(level, operation, _LAYOUTS[operation].pack(*fields))
+class _Submit:
+    """A call of a level, an operation and its struct's fields. See `tape.call`."""
+
+    def __call__(self, level: int, operation: int, *fields: float) -> Any:
+        return _library().dk_run(level, operation, _LAYOUTS[operation].pack(*fields))
+
+    def join(self, calls: Sequence[tuple[list[Any], list[tape.Address]]]) -> Callable[[int], None]:
+        program = b""
+        for (level, operation, *fields), addresses in calls:
+            patches = []
+            for place, slot, offset in addresses:
+                fields[place - 2] = offset
+                patches += [place - 2, slot]
+            program += struct.pack("4q", level, operation, len(fields), len(addresses))
+            program += _LAYOUTS[operation].pack(*fields) + struct.pack(f"{len(patches)}q", *patches)
+        return functools.partial(_library().dk_run_all, program, len(calls))
+
+
+_submit = _Submit()
 
 
 @functools.cache

@@ -1,9 +1,16 @@
-"""Tells, in C++, whether many tensors still have the form that they had."""
+"""Tells, in C++, whether many tensors or dictionaries are still as they were."""
 
+import ctypes
+import functools
+import itertools
+from array import array
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
+
+from . import native
 
 
 def same_forms(tensors: Sequence[Tensor]) -> Callable[..., bool]:
@@ -12,3 +19,30 @@ def same_forms(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     It also fails if `requires_grad`, autocast or inference mode has changed. It holds no tensor.
     """
     return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+@functools.cache
+def _comparison() -> Callable[..., int] | None:
+    if (handle := native.library("cpu").handle) is None:
+        return None
+    pointer = ctypes.c_void_p
+    with_the_gil = ctypes.PYFUNCTYPE(ctypes.c_int, pointer, pointer, ctypes.c_int64, pointer)
+    return functools.partial(with_the_gil(("dk_same_items", handle)), ctypes.pythonapi.PyDict_Next)
+
+
+class Snapshot:
+    """The keys and values of some dictionaries, which it keeps alive."""
+
+    def __init__(self, dictionaries: Sequence[dict[Any, Any]]) -> None:
+        self._kept = [(each, [*itertools.chain(*dict.items(each))]) for each in dictionaries]
+        self._dictionaries = array("Q", map(id, dictionaries))
+        self._items = array("Q")
+        for _, items in self._kept:
+            self._items.extend([*map(id, items), 0])
+
+    def holds(self) -> bool:
+        """Whether each has the same objects in the same order; without the library, False."""
+        same = _comparison()
+        return same is not None and bool(
+            same(*self._dictionaries.buffer_info(), self._items.buffer_info()[0])
+        )

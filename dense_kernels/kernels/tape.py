@@ -7,7 +7,9 @@ odd PyTorch operator. It holds no tensor and no value of one.
 
 import dataclasses
 import functools
+import itertools
 import threading
+from array import array
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -20,12 +22,20 @@ from .forms import same_forms
 
 Tensors = Sequence[Tensor | None]
 _MOST_KEYS, _MOST_ALIKE = 512, 8
+_SMALL_BYTES = 1 << 20
 _local = threading.local()
+
+
+Address = tuple[int, int, int]  # place among the arguments, slot, bytes into that slot's tensor
 
 
 def call(function: Callable[..., Any], *args: object) -> Any:
     """Calls a kernel with each tensor's address in its place. One that returns a true value has
-    declined to run, and is left off the tape."""
+    declined to run, and is left off the tape.
+
+    If it has a `join`, that turns consecutive calls, each as its arguments and addresses, into one
+    function. Playback gives it a pointer to the slots' addresses.
+    """
     result = function(*[_address(arg) if isinstance(arg, Tensor) else arg for arg in args])
     if not result and (recorder := getattr(_local, "recorder", None)) is not None:
         recorder.note_call(function, args)
@@ -55,10 +65,23 @@ class _View(NamedTuple):
 class _Step(NamedTuple):
     function: Callable[..., Any]
     args: list[Any]
-    addresses: list[tuple[int, int, int]]  # place in `args`, slot, bytes into it
+    addresses: list[Address]
     views: list[tuple[int, _View]]
     result: int | None  # the slot that takes it
     released: list[int]
+    joined: bool = False
+
+
+def _joined(steps: list[_Step]) -> list[_Step]:
+    found = []
+    for function, group in itertools.groupby(steps, lambda step: step.function):
+        run = list(group)
+        if hasattr(function, "join"):
+            calls = function.join([(step.args, step.addresses) for step in run])
+            released = [slot for step in run for slot in step.released]
+            run = [_Step(calls, [], [], [], None, released, joined=True)]
+        found += run
+    return found
 
 
 class _Tape(NamedTuple):
@@ -68,9 +91,11 @@ class _Tape(NamedTuple):
 
     def play(self, inputs: list[Tensor], input_addresses: list[int]) -> list[Tensor | None]:
         slots: list[Any] = inputs + [None] * self.allocations
-        starts = input_addresses + [0] * self.allocations
-        for function, args, addresses, views, result, released in self.steps:
-            if addresses or views:
+        starts = array("q", input_addresses + [0] * self.allocations)
+        for function, args, addresses, views, result, released, joined in self.steps:
+            if joined:
+                args = [starts.buffer_info()[0]]
+            elif addresses or views:
                 args = args.copy()
                 for place, slot, offset in addresses:
                     args[place] = starts[slot] + offset
@@ -92,6 +117,7 @@ class _Recorder(TorchDispatchMode):
         self.steps: list[_Step] = []
         self.layouts: list[tuple[Any, ...]] = []
         self.slots: dict[int, int] = {}  # by the address of the storage
+        self.small: set[int] = set()  # slots of small allocations
         self.last_use: dict[int, _Step] = {}
         for tensor in inputs:
             self.adopt(tensor)
@@ -159,6 +185,8 @@ class _Recorder(TorchDispatchMode):
                 torch.empty_strided, dtype=result.dtype, device=result.device
             )
             self.note(allocate, (tuple(result.shape), result.stride()), False, result)
+            if result.nbytes <= _SMALL_BYTES:
+                self.small.add(len(self.layouts) - 1)
         elif func._schema.is_mutable:
             self.note(functools.partial(func, **(kwargs or {})), args, False, None)
         elif result.untyped_storage().data_ptr() != args[0].untyped_storage().data_ptr():
@@ -171,7 +199,11 @@ class _Recorder(TorchDispatchMode):
         for slot, step in self.last_use.items():
             if slot >= self.inputs and slot not in kept:
                 step.released.append(slot)
-        return _Tape(self.steps, views, len(self.layouts) - self.inputs) if self.faithful else None
+        # Small results are allocated first, so that the calls around them can be joined.
+        early = kept & self.small
+        steps = sorted(self.steps, key=lambda step: step.result not in early)
+        allocations = len(self.layouts) - self.inputs
+        return _Tape(_joined(steps), views, allocations) if self.faithful else None
 
 
 @dataclasses.dataclass
