@@ -87,6 +87,9 @@ struct Sink {
 struct Host {
   char* workspace;
   Index workspace_bytes, threads;
+  // Weights that the next call starts with, and that this one may prefetch. Python gives none.
+  Matrix upcoming;
+  Index upcoming_rows;
 };
 
 struct AppendCall {

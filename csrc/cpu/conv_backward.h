@@ -80,7 +80,7 @@ class ConvBackward {
         dweights_(arena.take<float>(split_.tasks() * task_floats_)),
         drains_(arena.take_each<Drain>(split_.tasks(), inputs_)),
         relay_(arena, split_),
-        scratch_(arena.take_each<Scratch>(split_.workers, *this)) {}
+        scratch_(arena.take_apart<Scratch>(split_.workers, *this)) {}
 
   Index pitch() const { return kChunk * term_stride_ + 16; }
   Index item_pitch() const { return kChunk / kPack * item_stride_ + 16; }

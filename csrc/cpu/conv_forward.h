@@ -24,15 +24,22 @@ class ConvForward {
   static constexpr Index kBlock = 128, kBlockStride = scratch_stride(kBlock / kPack);
   static constexpr Index kPitch = kChunk * kBlockStride + 16;
 
+  // Up to this many floats, each worker packs the weights for itself: that is quicker than waiting
+  // for the others and then reading their caches.
+  static constexpr Index kMostPrivate = 1 << 17;
+
   struct Scratch {
+    Activation activation;
     Ring ring;
     Patches<Staged> patches;
     const float** table;
     Index *places, *pixels;
-    float *transformed, *products, *tile;
+    float *transformed, *products, *tile, *packed;
+    bool prepared = false;
 
     Scratch(Arena& arena, const ConvForward& conv)
-        : ring(arena, conv.scheme_.ring_rows(),
+        : activation(arena, conv.call_.norm, conv.inputs_),
+          ring(arena, conv.scheme_.ring_rows(),
                ceil_div(conv.inputs_ + (conv.image_ ? Patches<Staged>::kSpill : 0), kStagedPack)),
           patches(arena, conv.image_, conv.call_.grid),
           table(arena.take<const float*>(conv.scheme_.segments * kChunk * Scheme::kPatch)),
@@ -41,7 +48,8 @@ class ConvForward {
           transformed(arena.take<float>(kDirect ? 0 : kPositions * kPitch)),
           products(arena.take<float>(kDirect ? kChunk * conv.padded_
                                              : kPositions * conv.product_pitch())),
-          tile(arena.take<float>(kDirect ? 0 : (Scheme::kPixels * kChunk + 1) * conv.padded_)) {}
+          tile(arena.take<float>(kDirect ? 0 : (Scheme::kPixels * kChunk + 1) * conv.padded_)),
+          packed(conv.private_ ? arena.take<float>(conv.packed_floats()) : conv.packed_) {}
   };
 
  public:
@@ -67,42 +75,49 @@ class ConvForward {
         words_(ceil_div(inputs_, kPack)),
         split_(Split(call.host.threads, scheme_.items, ceil_div(outputs_, kPanel), 0.15, 48)
                    .balanced(scheme_.worth_a_task(192))),
-        activation_(arena, call.norm, inputs_),
-        packed_(arena.take<float>(kPositions * scheme_.segments * words_ * padded_)),
+        private_(split_.panel_groups == 1 && packed_floats() <= kMostPrivate),
+        packed_(arena.take<float>(private_ ? 0 : packed_floats())),
         tallies_(arena.take_each<Tally>(split_.tasks(), outputs_)),
-        scratch_(arena.take_each<Scratch>(split_.workers, *this)) {}
+        scratch_(arena.take_apart<Scratch>(split_.workers, *this)) {}
 
   Index product_pitch() const { return kChunk * padded_ + 16; }
 
+  // The gap keeps the positions, which are written together, in different cache sets.
+  Index position_floats(Index width) const { return scheme_.segments * words_ * width + kLanes; }
+  Index packed_floats() const { return kPositions * (scheme_.segments * words_ * padded_ + ceil_div(padded_, kPanel) * kLanes); }
+
   // [position][segment][word][column]
-  float* packed(const Panel& panel) const {
-    return packed_ + panel.first * kPositions * scheme_.segments * words_;
+  float* packed(const Scratch& scratch, const Panel& panel) const {
+    return scratch.packed + panel.first / kPanel * kPositions * position_floats(kPanel);
   }
 
   void compute() {
-    activation_.prepare();
     const Index blocks = ceil_div(inputs_, kLanes);
-    if (split_.row_groups > 1) {
+    const bool shared = split_.row_groups > 1 && !private_;
+    if (shared) {
       parallel(split_.tasks(), [&](Index task) {
-        pack(split_.panels_of(task), share(blocks, split_.row_group(task), split_.row_groups));
+        pack(*scratch_, split_.panels_of(task), share(blocks, split_.row_group(task), split_.row_groups));
       });
     }
     parallel(split_.tasks(), split_.workers, [&](Index task, Index worker) {
-      if (split_.row_groups == 1) pack(split_.panels_of(task), {0, blocks});
-      convolve(task, scratch_[worker]);
+      Scratch& scratch = scratch_[worker];
+      if (!scratch.prepared) scratch.activation.prepare();
+      if (private_ ? !scratch.prepared : !shared) pack(scratch, split_.panels_of(task), {0, blocks});
+      scratch.prepared = true;
+      convolve(task, scratch);
     });
     for (Index task = 0; call_.moments.mean && task < split_.tasks(); task += split_.row_groups)
       Tally::finish(tallies_ + task, split_.row_groups, columns_of(split_.panels_of(task), outputs_), call_.moments);
   }
 
   // Weights are packed anew on each call, since anyone may have changed them unseen.
-  void pack(Range panels, Range blocks) const {
+  void pack(const Scratch& scratch, Range panels, Range blocks) const {
     typed(call_.weight.data, call_.weight.dtype, [&](auto* weight) {
       for (Index index = panels.first; index < panels.last; ++index) {
         const Panel panel(index, outputs_);
         for (Index o = panel.first; o < panel.last; o += kLanes) {
           for (Index block = blocks.first; block < blocks.last; ++block)
-            pack_block(weight, panel, o, block * kLanes);
+            pack_block(weight, packed(scratch, panel), panel, o, block * kLanes);
         }
       }
     });
@@ -110,9 +125,9 @@ class ConvForward {
 
   // Packs kLanes outputs from `o` and kLanes inputs from `c`.
   template <class T>
-  void pack_block(const T* weight, const Panel& panel, Index o, Index c) const {
+  void pack_block(const T* weight, float* packed, const Panel& panel, Index o, Index c) const {
     const Index taps = scheme_.taps, segments = scheme_.segments, words = words_,
-                width = panel.width;
+                width = panel.width, pitch = position_floats(width);
     const int rows = int(lesser(kLanes, outputs_ - o)), channels = int(lesser(kLanes, inputs_ - c));
     const bool last = call_.weight.channels_last;
     Vec block[27 * kLanes];
@@ -124,7 +139,7 @@ class ConvForward {
                       int(count), block + t * kLanes);
     }
     const Index channel_step = last ? 1 : taps, tap_step = last ? kLanes : 1;
-    float* to = packed(panel) + c / kPack * width + (o - panel.first);
+    float* to = packed + c / kPack * width + (o - panel.first);
     for (Index segment = 0; segment < segments; ++segment) {
       for (Index word = 0; word < ceil_div(channels, kPack); ++word) {
         const Vec* from =
@@ -139,7 +154,7 @@ class ConvForward {
         DK_UNROLL
         for (Index p = 0; p < kPositions; ++p) {
           const Vec terms[] = {u[0][p], u[kPack - 1][p]};
-          store(to + ((p * segments + segment) * words + word) * width, Operands::word(terms));
+          store(to + p * pitch + (segment * words + word) * width, Operands::word(terms));
         }
       }
     }
@@ -151,7 +166,7 @@ class ConvForward {
       auto* to = reinterpret_cast<Staged*>(row);
       if (image_) return scratch.patches.write(pixels, to, ring.stride() * kStagedPack);
       typed(call_.x.data, call_.x.dtype, [&](auto* x) {
-        activation_.apply_rows(x + pixels.first * call_.x.stride, call_.x.stride, pixels.size(), {0, inputs_}, to,
+        scratch.activation.apply_rows(x + pixels.first * call_.x.stride, call_.x.stride, pixels.size(), {0, inputs_}, to,
                                ring.stride() * kStagedPack);
       });
     });
@@ -163,6 +178,8 @@ class ConvForward {
     const Range items = split_.rows_of(task), panels = split_.panels_of(task),
                 columns = columns_of(split_.panels_of(task), outputs_);
     const Index width = round_up(columns.size(), kLanes), segments = scheme_.segments;
+    if (call_.moments.mean) tallies_[task].clear(columns);
+    Upcoming upcoming(call_.host, split_.is_first(task), ceil_div(items.size(), kChunk));
     for (Range chunk = chunk_after(items.first, items.last, kChunk); chunk.size() > 0;) {
       const Range next = chunk_after(chunk.last, items.last, kChunk), read = scheme_.read(chunk);
       activate(scratch, read);
@@ -171,6 +188,7 @@ class ConvForward {
       prefetcher.add(call_.out, scheme_.written(chunk), columns);
       if (next.size() > 0)
         prefetcher.add(call_.x, {read.last, scheme_.read(next).last}, {0, inputs_});
+      upcoming.add_to(prefetcher);
 
       Tile tile{scratch.products, width, scratch.places, chunk.size(), columns.first};
       if constexpr (kDirect) {
@@ -180,12 +198,10 @@ class ConvForward {
           float* products = scratch.products + (panel.first - columns.first);
           // One long sum over all taps would round more than stock's does in float32.
           const bool by_tap = kPack == 1 && segments * words_ > 160;
-          // Stock pools after a transition's sums, which halves their rounding error; so must we.
-          const Index block = kPack == 1 && !activation_.present() && !image_ ? 24 : 128;
           for (Index tap = 0; tap < (by_tap ? segments : 1); ++tap) {
             multiply<Operands>(chunk.size(), panel.width, words_, by_tap ? rows.segment(tap) : rows,
-                               packed(panel) + tap * words_ * panel.width,
-                               {products, width, tap > 0, block}, prefetcher);
+                               packed(scratch, panel) + tap * words_ * panel.width,
+                               {products, width, tap > 0}, prefetcher);
           }
         }
       } else {
@@ -220,7 +236,7 @@ class ConvForward {
         multiply<Operands>(
             count, panel.width, ceil_div(channels, kPack),
             Strided{scratch.transformed + p * kPitch, kBlockStride},
-            packed(panel) + ((p * scheme_.segments + segment) * words_ + c / kPack) * panel.width,
+            packed(scratch, panel) + p * position_floats(panel.width) + (segment * words_ + c / kPack) * panel.width,
             {products, width, segment > 0 || c > 0}, prefetcher);
       }
     }
@@ -231,7 +247,7 @@ class ConvForward {
   const Scheme scheme_;
   const Index inputs_, outputs_, padded_, words_;
   const Split split_;
-  Activation activation_;
+  const bool private_;
   float* packed_;
   Tally* tallies_;
   Scratch* scratch_;

@@ -3,13 +3,18 @@
 #include "conv_forward.h"
 #include "layout.h"
 #include "pool.h"
+#include "pointwise_forward.h"
 #if defined(__AVX512F__)
-#include "bottleneck_backward.h"
-#include "bottleneck_forward.h"
+#include "sparse_backward.h"
 #endif
 
 namespace dk {
 namespace {
+
+template <class Call>
+bool is_pointwise(const Call& call) {
+  return call.weight.side[0] * call.weight.side[1] * call.weight.side[2] == 1;
+}
 
 template <class Call>
 bool is_square(const Call& call) {
@@ -21,7 +26,7 @@ bool is_square(const Call& call) {
 // Narrowing Winograd's transformed operands rounds about 1.7 times as much as narrowing plain ones,
 // so it is used only after a bottleneck.
 Index conv(const ConvCall& call, const Image* image = nullptr) {
-  if (is_bottleneck(call, call.out.columns)) return BottleneckForward<Bfloat16Operands>::run(call);
+  if (is_pointwise(call) && !image) return PointwiseForward<Bfloat16Operands>::run(call);
   if (is_square(call) && call.rough)
     return ConvForward<Winograd<Bfloat16Operands, 2, 24>>::run(call, image);
   return ConvForward<Direct<Bfloat16Operands>>::run(call, image);
@@ -40,10 +45,12 @@ inline bool is_wide(const Grid& grid) {
 }
 
 Index conv(const ConvCall& call, const Image* image = nullptr) {
+  if (is_pointwise(call) && !image) {
 #if defined(__AVX512F__)
-  if (call.x.dtype == kFloat32 && is_bottleneck(call, call.out.columns))
-    return BottleneckForward<FloatOperands>::run(call);
+    if (suits_sparse(call, call.out.columns)) return PointwiseForward<FloatOperands, true>::run(call);
 #endif
+    return PointwiseForward<FloatOperands>::run(call);
+  }
   if (!is_square(call)) return ConvForward<Direct<FloatOperands>>::run(call, image);
   if (is_wide(call.grid)) {
     using Wide = ConvForward<Winograd<FloatOperands, 4, 12>>;
@@ -54,8 +61,8 @@ Index conv(const ConvCall& call, const Image* image = nullptr) {
 
 Index conv_backward(const ConvBackwardCall& call, const Image* image = nullptr) {
 #if defined(__AVX512F__)
-  if (call.x.dtype == kFloat32 && call.dweight && is_bottleneck(call, call.dy.partial.columns))
-    return BottleneckBackward::run(call);
+  if (is_pointwise(call) && call.dweight && suits_sparse(call, call.dy.partial.columns))
+    return SparseBackward::run(call);
 #endif
   if (!is_square(call)) return ConvBackward<Direct<FloatOperands>>::run(call, image);
   // Batch statistics spread a NaN to every pixel in any case.

@@ -23,6 +23,7 @@ inline Index append(const AppendCall& call) {
   parallel(split.tasks(), [&](Index task) {
     float* tile = tiles[task].data;
     const Range rows = split.rows_of(task);
+    tallies[task].clear({0, channels});
     for (Index first = rows.first, count; first < rows.last; first += count) {
       count = lesser(height, rows.last - first);
       typed(features.data, features.dtype, [&](auto* data) {

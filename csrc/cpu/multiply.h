@@ -78,7 +78,7 @@ class Prefetcher {
   DK_INLINE void fetch(Index count) {
     const Index last = lesser(next_ + count, end_);
     for (Index i = next_; i < last; ++i)
-      __builtin_prefetch(reinterpret_cast<const void*>(lines_[i]), 0, 2);
+      prefetch(lines_[i]);
     next_ = last;
   }
 
@@ -86,6 +86,25 @@ class Prefetcher {
   static constexpr Index kCapacity = 4096;
   Index next_ = 0, end_ = 0;
   std::uintptr_t lines_[2 * kCapacity];
+};
+
+// Spreads the next call's weights over the `steps` of a task, if that is to fetch them.
+class Upcoming {
+ public:
+  Upcoming(const Host& host, bool fetches, Index steps)
+      : weights_(host.upcoming),
+        rows_(fetches ? host.upcoming_rows : 0),
+        each_(ceil_div(rows_, greater(steps, 1))) {}
+
+  void add_to(Prefetcher& prefetcher) {
+    const Range rows{next_, lesser(next_ + each_, rows_)};
+    if (rows.size() > 0) prefetcher.add(weights_, rows, {0, weights_.columns});
+    next_ = rows.last;
+  }
+
+ private:
+  Matrix weights_;
+  Index rows_, each_, next_ = 0;
 };
 
 // Left-hand operands. Each gives word `k` of row `i` in a segment of the sum.
@@ -162,7 +181,7 @@ DK_NOINLINE void multiply_tile(const Left& left, const float* right, Index words
     if (const std::uintptr_t* lines = prefetcher.take(words)) {
       lines += words;
       do {
-        __builtin_prefetch(reinterpret_cast<const void*>(lines[k]), 0, 2);
+        prefetch(lines[k]);
         term(k);
       } while (++k != 0);
     } else {

@@ -27,6 +27,11 @@ class Activation {
 
   void prepare() {
     const Vector vectors[] = {norm_.mean, norm_.gamma, norm_.beta, norm_.var};
+    // The four are short and cold, so their misses had better overlap.
+    for (Index c = 0; present() && c < channels_; c += kLanes) {
+      for (const Vector& vector : vectors)
+        prefetch(std::uintptr_t(vector.data) + c * size_of(vector.dtype));
+    }
     for (Index v = 0; present() && v < 4; ++v) {
       typed(vectors[v].data, vectors[v].dtype, [&](auto* from) {
         for_vectors(0, channels_,
@@ -94,7 +99,12 @@ class Tally {
   Tally(Arena& arena, Index channels)
       : pivot_(arena.take<Doubles>(ceil_div(channels, kLanes))),
         sum_(arena.take<Doubles>(ceil_div(channels, kLanes))),
-        squares_(arena.take<Doubles>(ceil_div(channels, kLanes))) {}
+        squares_(arena.take<Doubles>(ceil_div(channels, kLanes))),
+        counts_(arena.take<Index>(ceil_div(channels, kLanes))) {}
+
+  void clear(Range columns) {
+    for (Index c = columns.first; c < columns.last; c += kLanes) counts_[c / kLanes] = 0;
+  }
 
   // Stores the tile's columns into `out`, if that has data, and counts the values as stored.
   void write(const Tile& tile, Range columns, const Matrix& out, bool counted) {
@@ -106,7 +116,6 @@ class Tally {
           write_group<false>(tile, group, to, out.stride);
       });
     });
-    count_ += tile.rows;
   }
 
   // Merges the columns of `count` tallies.
@@ -117,9 +126,10 @@ class Tally {
       for (Index i = 0; i < count; ++i) {
         const Tally& tally = all[i];
         const double shift = lane(tally.pivot_, c) - pivot, own = lane(tally.sum_, c);
-        sum += own + shift * tally.count_;
-        squares += lane(tally.squares_, c) + shift * (2 * own + shift * tally.count_);
-        rows += tally.count_;
+        const double own_rows = tally.counts_[c / kLanes];
+        sum += own + shift * own_rows;
+        squares += lane(tally.squares_, c) + shift * (2 * own + shift * own_rows);
+        rows += own_rows;
       }
       const double mean = sum / rows, var = squares / rows - mean * mean;
       out.mean[c] = float(pivot + mean);
@@ -132,7 +142,7 @@ class Tally {
   DK_NOINLINE void write_group(const Tile tile, const Columns group, T* to, Index stride) {
     Doubles pivot[group.kSize], sum[group.kSize] = {}, squares[group.kSize] = {};
     group.each([&](int v, Index c, auto) DK_LAMBDA {
-      if (count_ == 0)
+      if (Counted && counts_[c / kLanes] == 0)
         pivot[v] = widened(Format<T>::widen(Format<T>::narrow(tile.at(0, c))));
       else if (Counted)
         pivot[v] = pivot_[c / kLanes], sum[v] = sum_[c / kLanes], squares[v] = squares_[c / kLanes];
@@ -168,12 +178,12 @@ class Tally {
     });
     group.each([&](int v, Index c, auto) DK_LAMBDA {
       if (Counted)
-        pivot_[c / kLanes] = pivot[v], sum_[c / kLanes] = sum[v], squares_[c / kLanes] = squares[v];
+        pivot_[c / kLanes] = pivot[v], sum_[c / kLanes] = sum[v], squares_[c / kLanes] = squares[v], counts_[c / kLanes] += tile.rows;
     });
   }
 
   Doubles *pivot_, *sum_, *squares_;
-  Index count_ = 0;
+  Index* counts_;  // of rows, for each vector of columns
 };
 
 // Takes one task's gradients of activations back through ReLU and BN, into a Sink.

@@ -40,7 +40,7 @@ DK_NOINLINE void pool_group(const PoolCall& call, const Activation& activation, 
   const Index ahead = 2 * rows.size() * window.stride[2] * stride * sizeof(T);
   const auto activated = [&](Index pixel, int v, Index c, auto n) DK_LAMBDA {
     const T* from = values + pixel * stride + c;
-    __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(from) + ahead), 0, 2);
+    prefetch(std::uintptr_t(from) + ahead);
     return relu(affine[v](load(from, n)));
   };
   Cursor cursor(pooled.size, rows.first);

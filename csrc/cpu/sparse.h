@@ -18,11 +18,11 @@ constexpr int kMaskBits = 64, kMaskVectors = kMaskBits / kLanes;
 // Fewer sums would wait on each other, and more would not fit in the registers.
 constexpr int kLeastVectors = 5, kMostVectors = 12;
 
-// Whether a call is a pointwise convolution after a ReLU, to a row that the registers hold.
+// Whether a pointwise call has a ReLU, and rows of outputs that the registers hold.
 template <class Call>
-bool is_bottleneck(const Call& call, Index outputs) {
-  const Index *side = call.weight.side, vectors = ceil_div(outputs, kLanes);
-  return side[0] * side[1] * side[2] == 1 && call.norm.mean.data && vectors >= kLeastVectors &&
+bool suits_sparse(const Call& call, Index outputs) {
+  const Index vectors = ceil_div(outputs, kLanes);
+  return call.x.dtype == kFloat32 && call.norm.mean.data && vectors >= kLeastVectors &&
          vectors <= kMostVectors;
 }
 
@@ -60,10 +60,11 @@ struct Block {
 };
 
 // out[rows, width] (+)= relu(bn(x[rows, columns])) x weights[columns, width]
+// It prefetches as many rows of a block of x from `ahead`.
 template <int Vectors, class Columns>
 DK_NOINLINE void multiply_active(const float* x, Index stride, Index rows, const Columns columns,
                                  const Activation& activation, const Block weights,
-                                 const Product out, Prefetcher& prefetcher, const float* ahead) {
+                                 const Product out, Prefetcher& prefetcher, std::uintptr_t ahead) {
   Affine affine[columns.kSize];
   columns.each([&](int v, Index c, auto) DK_LAMBDA { affine[v] = activation.at(c); });
   alignas(64) float values[2][kMaskBits];
@@ -75,7 +76,7 @@ DK_NOINLINE void multiply_active(const float* x, Index stride, Index rows, const
       active |= nonzero(value) << v * kLanes;
     });
     DK_UNROLL
-    for (int v = 0; v < kMaskVectors; ++v) __builtin_prefetch(ahead + row * stride + v * kLanes, 0, 2);
+    for (int v = 0; v < kMaskVectors; ++v) prefetch(ahead + (row * stride + v * kLanes) * sizeof *x);
     return active;
   };
   const Index fetched = prefetcher.per_step(rows);
@@ -96,46 +97,6 @@ DK_NOINLINE void multiply_active(const float* x, Index stride, Index rows, const
     }
     join<Vectors>(out.data + row * out.stride, sums, out.add);
   }
-}
-
-// Both gradients of up to kLanes channels, from one read of each row that a channel's mask names.
-// A row holds dy and then the channels' activations.
-//   dweights[c, width] (+)= activations[pixels, c]^T x dy[pixels, width]
-//   found = dy[p] . weights[c] for each channel c in turn, and each of its active pixels p
-template <int Vectors>
-DK_NOINLINE void multiply_active_backward(const float* rows, const Mask* masks, Index channels,
-                                          const float* weights, const Product dweights,
-                                          float* found, Prefetcher& prefetcher, Index fetched) {
-  constexpr Mask kQueue = 128 * kLanes, kBatch = kLanes * kLanes, kLag = 8 * kLanes;
-  alignas(64) float dots[kQueue];  // whose lanes are yet to be summed
-  Mask head = 0, tail = 0;
-  const auto sum_batch = [&]() DK_LAMBDA {
-    store(found, lane_sums(reinterpret_cast<const Vec*>(dots + tail)));
-    found += kLanes, tail = (tail + kBatch) % kQueue;
-  };
-  for (Index c = 0; c < channels; ++c) {
-    prefetcher.fetch(fetched);
-    Vec weight[Vectors], sums[Vectors] = {};
-    DK_UNROLL
-    for (int j = 0; j < Vectors; ++j) weight[j] = load(weights + (c * Vectors + j) * kLanes);
-    for (Mask active = masks[c]; active; active &= active - 1) {
-      const float* row = in_register(rows + lowest_bit(active) * (Vectors + 1) * kLanes);
-      const Vec a = splat(row[Vectors * kLanes + c]);
-      Vec dot[2];
-      DK_UNROLL
-      for (int j = 0; j < Vectors; ++j) {
-        const Vec dy = in_register(load(row + j * kLanes));
-        sums[j] = in_register(multiply_add(a, dy, sums[j]));
-        dot[j % 2] = j < 2 ? dy * weight[j] : multiply_add(dy, weight[j], dot[j % 2]);
-      }
-      store(dots + head, dot[0] + dot[1]);
-      head = (head + kLanes) % kQueue;
-    }
-    join<Vectors>(dweights.data + c * dweights.stride, sums, dweights.add);
-    // The latest dots are still being computed, and waiting for them would hold up what follows.
-    while ((head - tail) % kQueue >= kBatch + kLag) sum_batch();
-  }
-  for (Mask left = ceil_div((head - tail) % kQueue, kBatch); left > 0; --left) sum_batch();
 }
 
 }  // namespace

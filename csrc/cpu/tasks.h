@@ -100,6 +100,7 @@ struct Split {
 
   Index tasks() const { return row_groups * panel_groups; }
   Index row_group(Index task) const { return task % row_groups; }
+  bool is_first(Index task) const { return row_group(task) % pieces == 0; }  // of a worker's
   Index panel_group(Index task) const { return task / row_groups; }
 
   Range rows_of(Index task) const {
@@ -137,6 +138,20 @@ class Arena {
     for (Index task = 0; task < tasks; ++task) {
       const Scratch scratch(*this, arguments...);
       if (fits()) std::memcpy(static_cast<void*>(all + task), &scratch, sizeof scratch);
+    }
+    return all;
+  }
+
+  // One for each worker, spread over all the rest of the workspace. So from call to call a worker
+  // has about the same part, and does not wait for lines that another core's cache holds.
+  template <class Scratch, class... Arguments>
+  Scratch* take_apart(Index workers, const Arguments&... arguments) {
+    Scratch* all = take<Scratch>(workers);
+    const Index start = used_, spacing = (size_ - used_) / workers / 64 * 64;
+    for (Index worker = 0; worker < workers; ++worker) {
+      used_ = greater(used_, start + worker * spacing);
+      const Scratch scratch(*this, arguments...);
+      if (fits()) std::memcpy(static_cast<void*>(all + worker), &scratch, sizeof scratch);
     }
     return all;
   }

@@ -54,6 +54,11 @@ constexpr Index greater(Index a, Index b) { return a > b ? a : b; }
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
+// Into L2. The address is an integer because it may lie past the end of its tensor.
+DK_INLINE void prefetch(std::uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
 DK_INLINE Vec splat(float x) { return x - Vec{}; }
 
 // Explicit, so that forward and backward round a ReLU's input alike whatever the compiler fuses.
@@ -383,11 +388,37 @@ DK_INLINE void load_transposed(const T* from, Index stride, int rows, int column
   for (int i = 0; i < kLanes; ++i) block[i] = a[i];
 }
 
-#if defined(__AVX512F__)
 // A bit for each lane that is not zero; NaN is not.
-DK_INLINE std::uint64_t nonzero(Vec v) { return _mm512_cmp_ps_mask(v, Vec{}, _CMP_NEQ_UQ); }
+DK_INLINE std::uint64_t nonzero(Vec v) {
+#if defined(__AVX512F__)
+  return _mm512_cmp_ps_mask(v, Vec{}, _CMP_NEQ_UQ);
+#else
+  std::uint64_t mask = 0;
+  for (int i = 0; i < kLanes; ++i) mask |= (v[i] != 0) << i;
+  return mask;
+#endif
+}
 
-DK_INLINE std::uint64_t lowest_bit(std::uint64_t mask) { return _tzcnt_u64(mask); }
+DK_INLINE std::uint64_t lowest_bit(std::uint64_t mask) {
+#if defined(__BMI__)
+  return _tzcnt_u64(mask);  // which GCC knows to need no sign extension
+#else
+  return __builtin_ctzll(mask);
+#endif
+}
+
+// Keeps the compiler from indexing by a second register.
+DK_INLINE const float* in_register(const float* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
+#if defined(__AVX512F__)
+// Keeps the compiler from loading a value again for each use.
+DK_INLINE Vec in_register(Vec v) {
+  asm("" : "+v"(v));
+  return v;
+}
 
 // Consecutive values from `from` in the lanes that `mask` names, and zero in the others.
 DK_INLINE Vec expand(const float* from, std::uint16_t mask) {
@@ -414,17 +445,6 @@ DK_INLINE Vec lane_sums(const Vec* all) {
   return quarters(c[0], c[1]);
 }
 
-// Keeps the compiler from loading a value again for each use, or from indexing by a second
-// register.
-DK_INLINE Vec in_register(Vec v) {
-  asm("" : "+v"(v));
-  return v;
-}
-
-DK_INLINE const float* in_register(const float* pointer) {
-  asm("" : "+r"(pointer));
-  return pointer;
-}
 #endif
 
 // The operands of a product are 32-bit words, each with kPack consecutive terms of its sum.

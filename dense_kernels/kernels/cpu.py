@@ -12,6 +12,7 @@ from torch import Tensor
 
 from . import native, tape
 from .native import DTYPES, matrix, optional
+from .playback import Address
 from .protocol import Gradient, Grid, Moments, Norm, Sink, Window, three_axes
 
 LEVELS = ("baseline", "avx2", "avx512", "avx512_bf16")
@@ -20,9 +21,9 @@ _CACHE_PER_THREAD = 4 << 20
 
 # The structs of csrc/interface.h after their Host. All fields are integers but a Norm's eps.
 _MATRIX, _NORM = "4q", "8qd"
-_NO_SINK = (0,) * 10
+_NO_SINK, _NO_HINT = (0,) * 10, (0,) * 5
 _LAYOUTS = {
-    operation: struct.Struct("3q" + fields)
+    operation: struct.Struct("8q" + fields)
     for operation, fields in {
         native.APPEND: "13q",
         native.EXPORT: "11q",
@@ -58,7 +59,7 @@ class _Submit:
     def __call__(self, level: int, operation: int, *fields: float) -> Any:
         return _library().dk_run(level, operation, _LAYOUTS[operation].pack(*fields))
 
-    def join(self, calls: Sequence[tuple[list[Any], list[tape.Address]]]) -> Callable[[int], None]:
+    def join(self, calls: Sequence[tuple[list[Any], Sequence[Address]]]) -> Callable[[int], None]:
         program = b""
         for (level, operation, *fields), addresses in calls:
             patches = []
@@ -97,6 +98,7 @@ def spin(dtype: torch.dtype) -> int:
             0,
             0,
             torch.get_num_threads(),
+            *_NO_HINT,
             dtype == torch.bfloat16,
         )
     )
@@ -170,7 +172,7 @@ class CpuKernels:
 
     def _run(self, operation: int, *fields: object) -> None:
         while needed := tape.call(
-            _submit, self._level, operation, *self._workspace, self._threads, *fields
+            _submit, self._level, operation, *self._workspace, self._threads, *_NO_HINT, *fields
         ):
             size = needed + needed // 4  # the layers of a block need more and more
             self._workspace = (0, 0)
@@ -180,7 +182,7 @@ class CpuKernels:
         return self.will_fill(torch.empty(rows, columns, dtype=dtype, device=self._device))
 
     def will_fill(self, tensor: Tensor) -> Tensor:
-        if tensor.nbytes > _HUGE_PAGE:
+        if tensor.nbytes >= 2 * _HUGE_PAGE:
             tape.call(_library().dk_prefer_huge_pages, tensor, tensor.nbytes)
         return tensor
 

@@ -4,12 +4,52 @@
 #pragma once
 
 #include "backward_tasks.h"
-#include "bottleneck_forward.h"
+#include "pointwise_forward.h"
 
 namespace dk {
 namespace {
 
-class BottleneckBackward {
+// Both gradients of up to kLanes channels, from one read of each row that a channel's mask names.
+// A row holds dy and then the channels' activations.
+//   dweights[c, width] (+)= activations[pixels, c]^T x dy[pixels, width]
+//   found = dy[p] . weights[c] for each channel c in turn, and each of its active pixels p
+template <int Vectors>
+DK_NOINLINE void multiply_active_backward(const float* rows, const Mask* masks, Index channels,
+                                          const float* weights, const Product dweights,
+                                          float* found, Prefetcher& prefetcher, Index fetched) {
+  constexpr Mask kQueue = 128 * kLanes, kBatch = kLanes * kLanes, kLag = 8 * kLanes;
+  alignas(64) float dots[kQueue];  // whose lanes are yet to be summed
+  Mask head = 0, tail = 0;
+  const auto sum_batch = [&]() DK_LAMBDA {
+    store(found, lane_sums(reinterpret_cast<const Vec*>(dots + tail)));
+    found += kLanes, tail = (tail + kBatch) % kQueue;
+  };
+  for (Index c = 0; c < channels; ++c) {
+    prefetcher.fetch(fetched);
+    Vec weight[Vectors], sums[Vectors] = {};
+    DK_UNROLL
+    for (int j = 0; j < Vectors; ++j) weight[j] = load(weights + (c * Vectors + j) * kLanes);
+    for (Mask active = masks[c]; active; active &= active - 1) {
+      const float* row = in_register(rows + lowest_bit(active) * (Vectors + 1) * kLanes);
+      const Vec a = splat(row[Vectors * kLanes + c]);
+      Vec dot[2];
+      DK_UNROLL
+      for (int j = 0; j < Vectors; ++j) {
+        const Vec dy = in_register(load(row + j * kLanes));
+        sums[j] = in_register(multiply_add(a, dy, sums[j]));
+        dot[j % 2] = j < 2 ? dy * weight[j] : multiply_add(dy, weight[j], dot[j % 2]);
+      }
+      store(dots + head, dot[0] + dot[1]);
+      head = (head + kLanes) % kQueue;
+    }
+    join<Vectors>(dweights.data + c * dweights.stride, sums, dweights.add);
+    // The latest dots are still being computed, and waiting for them would hold up what follows.
+    while ((head - tail) % kQueue >= kBatch + kLag) sum_batch();
+  }
+  for (Mask left = ceil_div((head - tail) % kQueue, kBatch); left > 0; --left) sum_batch();
+}
+
+class SparseBackward {
   static constexpr Index kCachedFloats = 7056;  // of a chunk's rows, which must stay in L1
 
   struct Scratch {
@@ -22,7 +62,7 @@ class BottleneckBackward {
  public:
   static Index run(const ConvBackwardCall& call) {
     Arena arena(call.host);
-    BottleneckBackward conv(arena, call);
+    SparseBackward conv(arena, call);
     if (!arena.fits()) return arena.used();
     conv.activation_.prepare();
     const Index vectors = conv.width_ / kLanes;
@@ -34,7 +74,7 @@ class BottleneckBackward {
   }
 
  private:
-  BottleneckBackward(Arena& arena, const ConvBackwardCall& call)
+  SparseBackward(Arena& arena, const ConvBackwardCall& call)
       : call_(call),
         inputs_(call.x.columns),
         outputs_(call.dy.partial.columns),
@@ -48,7 +88,7 @@ class BottleneckBackward {
         dweights_(arena.take<float>(split_.tasks() * task_floats_)),
         drains_(arena.take_each<Drain>(split_.tasks(), inputs_)),
         relay_(arena, split_),
-        scratch_(arena.take_each<Scratch>(split_.workers, width_)) {}
+        scratch_(arena.take_apart<Scratch>(split_.workers, width_)) {}
 
   float* dweights_of(Index task, Index input) const {
     return dweights_ + task * task_floats_ + (input - split_.panels_of(task).first * kPanel) * width_;
