@@ -1,7 +1,7 @@
 """A stage's two passes as functions of flat lists of tensors, on the stage's backend."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -24,8 +24,17 @@ def forward(
     return _run(outline, backend, ("forward", save), [x, *tensors], work)
 
 
-def infer(outlines: tuple[Outline, ...], x: Tensor, tensors: Tensors) -> Tensor:
-    """The output of consecutive stages that save nothing, as one pass. `tensors` has each one's."""
+class Inference(NamedTuple):
+    """Consecutive stages that save nothing."""
+
+    outlines: list[Outline]
+    tensors: Tensors  # of each stage in turn
+
+
+def infer(inference: Inference, x: Tensor, channels_last: bool) -> Tensor:
+    """Runs the stages as one pass."""
+    (*inner, last), tensors = inference
+    outlines = (*inner, last.laid_out(channels_last))
 
     def work(chosen: Kernels) -> Tensors:
         y, rest = x, iter(tensors)

@@ -1,6 +1,5 @@
 """Runs a module's steps, as fused stages wherever they are eligible and one by one elsewhere."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,8 +10,7 @@ from torch import Tensor, nn
 from . import eligibility, kernels, leaves, memo, passes, paths, validation
 from .autograd import Call, is_differentiated, run_stage
 from .eligibility import Match, Reader
-from .kernels.tape import Tensors
-from .stage import Outline, Signature
+from .stage import Signature
 from .structure import Composite, Dense, Ineligible, Step
 
 _LONGEST_TAIL = 5  # BN, ReLU, convolution, dropout, pool
@@ -25,8 +23,7 @@ class _Run(NamedTuple):
     matches: list[Match]
     length: int  # how many steps they cover
     blocks: list[int]  # which of those are dense blocks
-    # If no stage drops out or updates statistics: their outlines, and all their tensors.
-    inference: tuple[tuple[Outline, ...], Tensors] | None
+    inference: passes.Inference | None  # unless a stage drops out or updates statistics
 
     @property
     def backend(self) -> str:
@@ -90,8 +87,6 @@ def _rewrapped(run: Callable[[Tensor], Tensor | None], x: Tensor) -> Tensor | No
 
 
 def _run_steps(owner: nn.Module, steps: Sequence[Step], x: Tensor) -> Tensor:
-    if not torch.compiler.is_compiling():
-        validation.check_steps(_until_opaque(steps), x)
     # Between stages features are channels-last. Anyone else gets the layout that stock would give.
     public_last, private = looks_channels_last(x), False
     at = 0
@@ -106,6 +101,8 @@ def _run_steps(owner: nn.Module, steps: Sequence[Step], x: Tensor) -> Tensor:
             private = not public_last and _may_fuse(steps[at:])
             x = _execute(run, x, public_last or private)
             continue
+        if at == 0 and not torch.compiler.is_compiling():
+            _validate(steps, x)
         at += 1
         if convolves and _feeds_stage(steps[at:], x):
             x, private = step(_to_channels_last(x)), not public_last
@@ -115,13 +112,14 @@ def _run_steps(owner: nn.Module, steps: Sequence[Step], x: Tensor) -> Tensor:
     return x.contiguous() if private else x
 
 
-def _until_opaque(steps: Sequence[Step]) -> Sequence[Step]:
+def _validate(steps: Sequence[Step], x: Tensor) -> int:
+    """Raises if `x` cannot pass through the steps, and returns how many it has looked at."""
     for at, step in enumerate(steps):
         if eligibility.is_observed(step) or (
             isinstance(step, Dense) and not eligibility.is_open_block(step)
         ):
-            return steps[:at]
-    return steps
+            return validation.check_steps(steps[:at], x) + 1
+    return validation.check_steps(steps, x) + 1
 
 
 def _may_fuse(steps: Sequence[Step]) -> bool:
@@ -179,11 +177,14 @@ def _read(owner: nn.Module, steps: Sequence[Step], at: int, x: Tensor) -> _Run:
         return _Run([match], match.length, blocks, None)
     differentiated = enters and x.requires_grad and torch.is_grad_enabled()
     context = (x.shape, x.dtype, x.device, dtype, backend, differentiated, len(steps))
-    return memo.remembered(owner, at, steps, context, lambda: _read_run(steps, x))
+    return memo.remembered(
+        owner, at, steps, context, lambda: _read_run(steps, x, at == 0 and steps[0] is not owner)
+    )
 
 
-def _read_run(steps: Sequence[Step], x: Tensor) -> tuple[_Run, int]:
+def _read_run(steps: Sequence[Step], x: Tensor, validate: bool) -> tuple[_Run, int]:
     """Also how many steps it has looked at."""
+    checked = _validate(steps, x) if validate else 0
     match, blocks, reach = _read_stage(steps, x)
     matches, length = [match], match.length
     while _may_fuse(steps[length:]):
@@ -200,9 +201,10 @@ def _read_run(steps: Sequence[Step], x: Tensor) -> tuple[_Run, int]:
     inference = None
     calls = [match.call for match in matches]
     if not any(m.masks or m.call.updates.tracked or m.call.updates.group for m in matches):
-        outlines = tuple(call.outline.laid_out(channels_last=True) for call in calls)
-        inference = outlines, [*itertools.chain(*[call.tensors for call in calls])]
-    return _Run(matches, length, blocks, inference), reach
+        outlines = [call.outline.laid_out(channels_last=True) for call in calls]
+        tensors = [tensor for call in calls for tensor in call.tensors]
+        inference = passes.Inference(outlines, tensors)
+    return _Run(matches, length, blocks, inference), max(reach, checked)
 
 
 def _read_stage(steps: Sequence[Any], x: Tensor) -> tuple[Match, list[int], int]:
@@ -236,9 +238,8 @@ def _execute(run: _Run, x: Tensor, channels_last: bool) -> Tensor:
     first = run.matches[0].call.outline
     if first.entry is not None:  # as stock does: under autocast, backward reads a copy
         x = x.to(first.options.dtype)
-    if run.inference is not None and not is_differentiated(x, run.inference[1]):
-        (*outlines, last), tensors = run.inference
-        return passes.infer((*outlines, last.laid_out(channels_last)), x, tensors)
+    if run.inference is not None and not is_differentiated(x, run.inference.tensors):
+        return passes.infer(run.inference, x, channels_last)
     for index, ((outline, tensors, updates), masks, _) in enumerate(run.matches, 1):
         if masks:
             tensors = list(tensors)

@@ -347,7 +347,14 @@ class _Backward(_Pass):
         return Sink(partial, accumulate, dgamma, dbeta, correction)
 
     def convolve_backward(
-        self, index: int, x: Tensor, norm: Norm | None, grid: Grid, dy: Gradient, sink: Sink, rough: bool = False
+        self,
+        index: int,
+        x: Tensor,
+        norm: Norm | None,
+        grid: Grid,
+        dy: Gradient,
+        sink: Sink,
+        rough: bool = False,
     ) -> None:
         unit, at = self.units[index], index * UNIT_PARAMETERS
         if unit.keep is not None or self.needed[at + 3]:
@@ -370,7 +377,9 @@ class _Backward(_Pass):
                 z = self.bottleneck(index, self.scratch("z", self.pixels, width, self.dtype), None)
             dz = _first(self.scratch("dz", self.pixels, width, self.dtype), width)
             sink = self.sink(index + 1, dz, accumulate=False)
-            self.convolve_backward(index + 1, z, self.norm(index + 1), self.grid, dy, sink, rough=True)
+            self.convolve_backward(
+                index + 1, z, self.norm(index + 1), self.grid, dy, sink, rough=True
+            )
             dy = self.gradient(dz, z, sink.correction)
         span = self.columns.reads[index]
         sink = self.sink(index, span.of(self.partial), accumulate)

@@ -79,10 +79,11 @@ def _needs_two_values(step: nn.Module) -> bool:
     )
 
 
-def check_steps(steps: Sequence[Step], x: Tensor) -> None:
+def check_steps(steps: Sequence[Step], x: Tensor) -> int:
     """Follows `x` through unobserved steps, for as long as their effect on its shape is known.
 
     Later stages check again, but by then earlier ones have updated their running statistics.
+    Returns the number of steps that it has followed.
     """
     first = steps[0] if steps else None
     if type(first) in leaves.CONVS and len(steps) > 1:
@@ -91,28 +92,29 @@ def check_steps(steps: Sequence[Step], x: Tensor) -> None:
         check_channels(x, first.weight.shape[1] * first.groups, x.shape[1])
         check_weight(x, first.weight)
     if not 3 <= x.dim() <= 5:
-        return
+        return 1
     grid = Grid.of(x)
     windows: list[Window] = []
     single: tuple[int, ...] | None = None
-    for step in steps:
+    followed = len(steps)
+    for at, step in enumerate(steps):
         if isinstance(step, Dropout) or type(step) in (nn.ReLU, nn.Identity, *leaves.DROPOUTS):
             continue
         if isinstance(step, Dense) or leaves.norm_kind(step):
             if grid.batch * math.prod(grid.sizes) == 1 and _needs_two_values(step):
                 single = grid.sizes
             continue
-        if type(step) in leaves.GLOBAL_POOLS:
-            break
         if type(step) is leaves.CONVS[len(grid.sizes) - 1]:
             assert isinstance(step, leaves.CONVS)
             window = leaves.conv_window(step)
         else:
             window = leaves.window_of(step, grid.sizes)
-        if window is None:
+        if window is None or type(step) in leaves.GLOBAL_POOLS:
+            followed = at
             break
         windows.append(window)
         grid = window.pooled(grid)
     check_size(x, windows)
     if single is not None:
         raise single_value_error(x, single)
+    return followed

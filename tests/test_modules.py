@@ -68,6 +68,23 @@ def test_each_module_is_accurate(device, precision, make, shape):
     )
 
 
+@pytest.mark.parametrize("precision", [FP32, BF16], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: dk.DenseBlock(1, 64, 4, 32), (3, 64, 28, 28)),
+        (lambda: dk.DenseBlock(1, 200, 4, 48).eval(), (2, 200, 17, 19)),
+        (lambda: dk.DenseBlock(2, 16, 4, 4, bottleneck=False), (2, 16, 33, 35)),
+        (lambda: dk.BNReLUConv(128, 32, 3), (2, 128, 32, 32)),
+        (lambda: dk.BNReLUConv(3, 8, 3), (2, 3, 32, 32)),
+        (lambda: dk.Transition(512, 256), (2, 512, 14, 14)),
+    ],
+    ids=["layer", "eval", "basic", "wide unit", "narrow unit", "transition"],
+)
+def test_the_algorithms_for_real_sizes_are_accurate(precision, make, shape):
+    assert_accurate(make, shape, precision)
+
+
 def test_inference_is_accurate(device):
     ours, stock = (model.eval().to(device) for model in twins())
     x = images(device=device)

@@ -20,7 +20,8 @@ struct Job {
 
 class Relay {
  public:
-  Relay(Arena& arena, const Split& split) : split_(split), desks_(arena.take<Desk>(split.workers)) {}
+  Relay(Arena& arena, const Split& split)
+      : split_(split), desks_(arena.take<Desk>(split.workers)) {}
 
   // Runs the three phases. Tasks with the same panels divide among them the `packed` items of the
   // first, pack(panels, items), and the `finished` items of the last, finish(task, panels, items).
@@ -36,7 +37,8 @@ class Relay {
     }
     for (Index worker = 0; worker < split_.workers; ++worker) desks_[worker].asker = kClosed;
     const auto work = [&](Job job) {
-      if (job.panels.size() > 1) __atomic_store_n(&desks_[job.worker].asker, kOpen, __ATOMIC_RELEASE);
+      if (job.panels.size() > 1)
+        __atomic_store_n(&desks_[job.worker].asker, kOpen, __ATOMIC_RELEASE);
       convolve(job);
       answer(job.worker, {}, kClosed);
       if (!shared) finish(job.task, job.panels, Range{0, finished});

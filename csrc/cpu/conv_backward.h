@@ -107,7 +107,8 @@ class ConvBackward {
   }
 
   float* dweights_of(Index task, Index panel) const {
-    return dweights_ + task * task_floats_ + (panel - split_.panels_of(task).first) * panel_floats();
+    return dweights_ + task * task_floats_ +
+           (panel - split_.panels_of(task).first) * panel_floats();
   }
 
   void pack(Range panels, Range words) const {
@@ -196,7 +197,8 @@ class ConvBackward {
         }
       } else {
         for (Index i = 0; i < count; ++i)
-          Scheme::transform_rows(table + i * Scheme::kPatch, 0, outputs, to + i * stride, pitch() * kPack);
+          Scheme::transform_rows(table + i * Scheme::kPatch, 0, outputs, to + i * stride,
+                                 pitch() * kPack);
       }
     }
     if constexpr (kPack == 2) {
@@ -227,7 +229,8 @@ class ConvBackward {
     for (Index i = 0; i < count * Scheme::kPixels; i += kRows, to += out.stride) {
       Index pixels[kRows];
       DK_UNROLL
-      for (int r = 0; r < kRows; ++r) pixels[r] = kPack == 1 || i + r < count * Scheme::kPixels ? places[i + r] : -1;
+      for (int r = 0; r < kRows; ++r)
+        pixels[r] = kPack == 1 || i + r < count * Scheme::kPixels ? places[i + r] : -1;
       group.each([&](int v, Index c, auto n) DK_LAMBDA {
         Vec rows[kRows], expanded[kPack][kPositions];
         DK_UNROLL
@@ -306,8 +309,9 @@ class ConvBackward {
           if (call_.dweight) {
             float* dweight = dweights_of(task, index) + p * terms_ * panel.width;
             multiply<Operands>(terms_, panel.width, ceil_div(count, kPack),
-                               Transposed{scratch.by_item + p * item_pitch(), item_stride_}, operand,
-                               {dweight, panel.width, chunk.first > items.first}, prefetcher);
+                               Transposed{scratch.by_item + p * item_pitch(), item_stride_},
+                               operand, {dweight, panel.width, chunk.first > items.first},
+                               prefetcher);
           }
           if (image_) break;
           // The activations are spent, so their gradient takes their place.

@@ -84,7 +84,9 @@ class ConvForward {
 
   // The gap keeps the positions, which are written together, in different cache sets.
   Index position_floats(Index width) const { return scheme_.segments * words_ * width + kLanes; }
-  Index packed_floats() const { return kPositions * (scheme_.segments * words_ * padded_ + ceil_div(padded_, kPanel) * kLanes); }
+  Index packed_floats() const {
+    return kPositions * (scheme_.segments * words_ * padded_ + ceil_div(padded_, kPanel) * kLanes);
+  }
 
   // [position][segment][word][column]
   float* packed(const Scratch& scratch, const Panel& panel) const {
@@ -96,18 +98,21 @@ class ConvForward {
     const bool shared = split_.row_groups > 1 && !private_;
     if (shared) {
       parallel(split_.tasks(), [&](Index task) {
-        pack(*scratch_, split_.panels_of(task), share(blocks, split_.row_group(task), split_.row_groups));
+        pack(*scratch_, split_.panels_of(task),
+             share(blocks, split_.row_group(task), split_.row_groups));
       });
     }
     parallel(split_.tasks(), split_.workers, [&](Index task, Index worker) {
       Scratch& scratch = scratch_[worker];
       if (!scratch.prepared) scratch.activation.prepare();
-      if (private_ ? !scratch.prepared : !shared) pack(scratch, split_.panels_of(task), {0, blocks});
+      if (private_ ? !scratch.prepared : !shared)
+        pack(scratch, split_.panels_of(task), {0, blocks});
       scratch.prepared = true;
       convolve(task, scratch);
     });
     for (Index task = 0; call_.moments.mean && task < split_.tasks(); task += split_.row_groups)
-      Tally::finish(tallies_ + task, split_.row_groups, columns_of(split_.panels_of(task), outputs_), call_.moments);
+      Tally::finish(tallies_ + task, split_.row_groups,
+                    columns_of(split_.panels_of(task), outputs_), call_.moments);
   }
 
   // Weights are packed anew on each call, since anyone may have changed them unseen.
@@ -166,8 +171,8 @@ class ConvForward {
       auto* to = reinterpret_cast<Staged*>(row);
       if (image_) return scratch.patches.write(pixels, to, ring.stride() * kStagedPack);
       typed(call_.x.data, call_.x.dtype, [&](auto* x) {
-        scratch.activation.apply_rows(x + pixels.first * call_.x.stride, call_.x.stride, pixels.size(), {0, inputs_}, to,
-                               ring.stride() * kStagedPack);
+        scratch.activation.apply_rows(x + pixels.first * call_.x.stride, call_.x.stride,
+                                      pixels.size(), {0, inputs_}, to, ring.stride() * kStagedPack);
       });
     });
   }
@@ -233,11 +238,11 @@ class ConvForward {
       const Panel panel(index, outputs_);
       for (Index p = 0; p < kPositions; ++p) {
         float* products = scratch.products + p * product_pitch() + (index - panels.first) * kPanel;
-        multiply<Operands>(
-            count, panel.width, ceil_div(channels, kPack),
-            Strided{scratch.transformed + p * kPitch, kBlockStride},
-            packed(scratch, panel) + p * position_floats(panel.width) + (segment * words_ + c / kPack) * panel.width,
-            {products, width, segment > 0 || c > 0}, prefetcher);
+        multiply<Operands>(count, panel.width, ceil_div(channels, kPack),
+                           Strided{scratch.transformed + p * kPitch, kBlockStride},
+                           packed(scratch, panel) + p * position_floats(panel.width) +
+                               (segment * words_ + c / kPack) * panel.width,
+                           {products, width, segment > 0 || c > 0}, prefetcher);
       }
     }
   }

@@ -76,7 +76,8 @@ struct Step {
 void announce(const dk::ConvCall& next, dk::Host& host) {
   constexpr dk::Index kFirstInputs = 128, kFirstOutputs = 128, kMostWeights = 1 << 16;
   const dk::Index *side = next.weight.side, taps = side[0] * side[1] * side[2];
-  const dk::Index row = next.x.columns * taps, columns = taps > 1 ? row : std::min(row, kFirstInputs);
+  const dk::Index row = next.x.columns * taps,
+                  columns = taps > 1 ? row : std::min(row, kFirstInputs);
   host.upcoming = {next.weight.data, row, columns, next.weight.dtype};
   host.upcoming_rows = std::min({next.out.columns, kFirstOutputs, kMostWeights / columns});
 }

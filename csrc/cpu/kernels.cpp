@@ -47,7 +47,8 @@ inline bool is_wide(const Grid& grid) {
 Index conv(const ConvCall& call, const Image* image = nullptr) {
   if (is_pointwise(call) && !image) {
 #if defined(__AVX512F__)
-    if (suits_sparse(call, call.out.columns)) return PointwiseForward<FloatOperands, true>::run(call);
+    if (suits_sparse(call, call.out.columns))
+      return PointwiseForward<FloatOperands, true>::run(call);
 #endif
     return PointwiseForward<FloatOperands>::run(call);
   }

@@ -26,7 +26,8 @@ inline bool is_finite(const float* data, Index rows, Index width, Index stride) 
   for (Index row = 0; row < rows; ++row) {
     for (Index c = 0; c < width; c += 2 * kLanes) {
       const float* from = data + row * stride + c;
-      const Bits a = (Bits)load(from) << 1, b = (Bits)load(from + (c + kLanes < width ? kLanes : 0)) << 1;
+      const Bits a = (Bits)load(from) << 1, b = (Bits)load(from + (c + kLanes < width ? kLanes : 0))
+                                                << 1;
       const Bits larger = a > b ? a : b;
       largest = larger > largest ? larger : largest;
     }
@@ -77,8 +78,7 @@ class Prefetcher {
 
   DK_INLINE void fetch(Index count) {
     const Index last = lesser(next_ + count, end_);
-    for (Index i = next_; i < last; ++i)
-      prefetch(lines_[i]);
+    for (Index i = next_; i < last; ++i) prefetch(lines_[i]);
     next_ = last;
   }
 

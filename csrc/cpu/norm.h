@@ -58,7 +58,8 @@ class Activation {
 
   DK_INLINE Vec apply(const Affine& affine, Vec x) const { return present() ? relu(affine(x)) : x; }
 
-  // Activates some columns of `rows` rows of x into scratch, whose rows are padded to whole vectors.
+  // Activates some columns of `rows` rows of x into scratch, whose rows are padded to whole
+  // vectors.
   template <class T, class Element>
   DK_NOINLINE void apply_rows(const T* x, Index x_stride, Index rows, Range columns, Element* out,
                               Index out_stride) const {
@@ -68,7 +69,8 @@ class Activation {
       group.each([&](int v, Index c, auto) DK_LAMBDA { affine[v] = self.at(c); });
       for (Index row = 0; row < rows; ++row) {
         group.each([&](int v, Index c, auto n) DK_LAMBDA {
-          store(out + row * out_stride + (c - columns.first), self.apply(affine[v], load(x + row * x_stride + c, n)));
+          store(out + row * out_stride + (c - columns.first),
+                self.apply(affine[v], load(x + row * x_stride + c, n)));
         });
       }
     });
@@ -141,17 +143,15 @@ class Tally {
   template <bool Counted, class Columns, class T>
   DK_NOINLINE void write_group(const Tile tile, const Columns group, T* to, Index stride) {
     Doubles pivot[group.kSize], sum[group.kSize] = {}, squares[group.kSize] = {};
-    group.each([&](int v, Index c, auto) DK_LAMBDA {
-      if (Counted && counts_[c / kLanes] == 0)
-        pivot[v] = widened(Format<T>::widen(Format<T>::narrow(tile.at(0, c))));
-      else if (Counted)
-        pivot[v] = pivot_[c / kLanes], sum[v] = sum_[c / kLanes], squares[v] = squares_[c / kLanes];
-    });
-    // Floats are exact enough for one tile of values that have half their digits.
+    // For values with half their digits, floats are exact enough around the tile's own first row.
     constexpr bool kNarrow = sizeof(T) < sizeof(float);
     Vec near[group.kSize], near_sum[group.kSize] = {}, near_squares[group.kSize] = {};
-    group.each([&](int v, Index, auto) DK_LAMBDA {
-      if (Counted && kNarrow) near[v] = narrowed(pivot[v]);
+    group.each([&](int v, Index c, auto) DK_LAMBDA {
+      near[v] = Format<T>::widen(Format<T>::narrow(tile.at(0, c)));
+      if (Counted && counts_[c / kLanes] == 0)
+        pivot[v] = widened(near[v]);
+      else if (Counted)
+        pivot[v] = pivot_[c / kLanes], sum[v] = sum_[c / kLanes], squares[v] = squares_[c / kLanes];
     });
     for (Index row = 0; row < tile.rows; ++row) {
       const Index offset = tile.pixels[row] * stride;
@@ -174,11 +174,17 @@ class Tally {
       });
     }
     group.each([&](int v, Index, auto) DK_LAMBDA {
-      if (Counted && kNarrow) sum[v] += near_sum[v], squares[v] += near_squares[v];
+      for (int half = 0; Counted && kNarrow && half < 2; ++half) {
+        const auto shift = widened(near[v]).half[half] - pivot[v].half[half];
+        const auto own = widened(near_sum[v]).half[half], moved = shift * double(tile.rows);
+        sum[v].half[half] += own + moved;
+        squares[v].half[half] += widened(near_squares[v]).half[half] + shift * (2 * own + moved);
+      }
     });
     group.each([&](int v, Index c, auto) DK_LAMBDA {
       if (Counted)
-        pivot_[c / kLanes] = pivot[v], sum_[c / kLanes] = sum[v], squares_[c / kLanes] = squares[v], counts_[c / kLanes] += tile.rows;
+        pivot_[c / kLanes] = pivot[v], sum_[c / kLanes] = sum[v], squares_[c / kLanes] = squares[v],
+                   counts_[c / kLanes] += tile.rows;
     });
   }
 
@@ -254,7 +260,10 @@ class Drain {
                    DK_LAMBDA { add(c, sum[v]), add(padded_ + c, moment[v]); });
   }
 
-  DK_INLINE void add(Index at, Vec v) { sums_[at / kLanes] += v; }
+  DK_INLINE void add(Index at, Vec v) {
+    DK_UNROLL
+    for (int half = 0; half < 2; ++half) sums_[at / kLanes].half[half] += widened(v).half[half];
+  }
 
   Index padded_;
   Doubles* sums_;

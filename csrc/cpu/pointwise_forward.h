@@ -28,7 +28,8 @@ void pack_pointwise(const Matrix& weight, Index outputs, Range some, Range colum
             Vec terms[kPack] = {};
             DK_UNROLL
             for (Index t = 0; t < kPack; ++t) {
-              if (i < rows) terms[t] = load(data + (o + i) * weight.stride + c + t * kLanes, count(t));
+              if (i < rows)
+                terms[t] = load(data + (o + i) * weight.stride + c + t * kLanes, count(t));
             }
             block[i] = Operands::consecutive(terms);
           }
@@ -100,8 +101,9 @@ class PointwiseForward {
         width_(lesser(round_up(outputs_, kLanes), outputs_ > 192 ? 128 : 192)),
         depth_((width_ > 128 ? 48 : kWords) * kPack),
         weight_{call.weight.data, inputs_, inputs_, call.weight.dtype},
-        split_(Split(call.host.threads, pixels_of(call.grid), Sparse ? 1 : ceil_div(outputs_, kPanel),
-                     0.15, 48).balanced(256)),
+        split_(Split(call.host.threads, pixels_of(call.grid),
+                     Sparse ? 1 : ceil_div(outputs_, kPanel), 0.15, 48)
+                   .balanced(256)),
         tallies_(arena.take_each<Tally>(split_.tasks(), outputs_)),
         scratch_(arena.take_apart<Scratch>(split_.workers, call, split_.rows, width_)) {}
 
@@ -137,8 +139,8 @@ class PointwiseForward {
       for (Index index = 0; index < strips; ++index) {
         const Range strip = step.strip(index);
         const bool more = index + 1 < strips;
-        const Step ahead{more ? step.strip(index + 1) : next.strip(0), {},
-                         more ? step.inputs : next.inputs};
+        const Step ahead{
+            more ? step.strip(index + 1) : next.strip(0), {}, more ? step.inputs : next.inputs};
         Prefetcher prefetcher;
         if (last) prefetcher.add(call_.out, strip, step.outputs);
         if (!Sparse) prefetcher.add(call_.x, ahead.rows, ahead.inputs);
@@ -180,7 +182,8 @@ class PointwiseForward {
   }
 
   void multiply_sparse(Range rows, Range inputs, Block block, const Product& out,
-                       Prefetcher& prefetcher, const Activation& activation, const Step& ahead) const {
+                       Prefetcher& prefetcher, const Activation& activation,
+                       const Step& ahead) const {
     const float* x = static_cast<const float*>(call_.x.data);
     const Index stride = call_.x.stride;
     const std::uintptr_t next = reinterpret_cast<std::uintptr_t>(x) +
@@ -198,7 +201,8 @@ class PointwiseForward {
     float* activated = scratch.strip;
     typed(call_.x.data, call_.x.dtype, [&](auto* x) {
       scratch.activation.apply_rows(x + rows.first * call_.x.stride, call_.x.stride, rows.size(),
-                             step.inputs, reinterpret_cast<Element*>(activated), kWords * kPack);
+                                    step.inputs, reinterpret_cast<Element*>(activated),
+                                    kWords * kPack);
     });
     for (Index at = 0; at < out.stride; at += kPanel) {
       multiply<Operands>(rows.size(), lesser(kPanel, out.stride - at),

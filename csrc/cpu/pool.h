@@ -192,8 +192,7 @@ inline Index pool_backward(const PoolBackwardCall& backward) {
                          backward.sink);
     }
   });
-  Drain::finish(drains, split.tasks(), {0, channels}, pixels_of(grid), activation,
-                backward.sink);
+  Drain::finish(drains, split.tasks(), {0, channels}, pixels_of(grid), activation, backward.sink);
   return 0;
 }
 

@@ -76,7 +76,8 @@ DK_NOINLINE void multiply_active(const float* x, Index stride, Index rows, const
       active |= nonzero(value) << v * kLanes;
     });
     DK_UNROLL
-    for (int v = 0; v < kMaskVectors; ++v) prefetch(ahead + (row * stride + v * kLanes) * sizeof *x);
+    for (int v = 0; v < kMaskVectors; ++v)
+      prefetch(ahead + (row * stride + v * kLanes) * sizeof *x);
     return active;
   };
   const Index fetched = prefetcher.per_step(rows);
@@ -93,7 +94,8 @@ DK_NOINLINE void multiply_active(const float* x, Index stride, Index rows, const
       const Vec a = splat(own[k]);
       const float* weight = in_register(weights.rows + k * Vectors * kLanes);
       DK_UNROLL
-      for (int j = 0; j < Vectors; ++j) sums[j] = multiply_add(a, load(weight + j * kLanes), sums[j]);
+      for (int j = 0; j < Vectors; ++j)
+        sums[j] = multiply_add(a, load(weight + j * kLanes), sums[j]);
     }
     join<Vectors>(out.data + row * out.stride, sums, out.add);
   }

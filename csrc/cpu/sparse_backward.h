@@ -56,7 +56,8 @@ class SparseBackward {
     float *dy, *tile;
 
     Scratch(Arena& arena, Index width)
-        : dy(arena.take<float>(kMaskBits * (width + kLanes))), tile(arena.take<float>(kMaskBits * kPanel)) {}
+        : dy(arena.take<float>(kMaskBits * (width + kLanes))),
+          tile(arena.take<float>(kMaskBits * kPanel)) {}
   };
 
  public:
@@ -91,12 +92,14 @@ class SparseBackward {
         scratch_(arena.take_apart<Scratch>(split_.workers, width_)) {}
 
   float* dweights_of(Index task, Index input) const {
-    return dweights_ + task * task_floats_ + (input - split_.panels_of(task).first * kPanel) * width_;
+    return dweights_ + task * task_floats_ +
+           (input - split_.panels_of(task).first * kPanel) * width_;
   }
 
   // [input][output], for some vectors of outputs
   void pack(Range panels, Range vectors) const {
-    const Range columns = columns_of(panels, inputs_), some{vectors.first * kLanes, vectors.last * kLanes};
+    const Range columns = columns_of(panels, inputs_),
+                some{vectors.first * kLanes, vectors.last * kLanes};
     pack_pointwise<FloatOperands>({call_.weight.data, inputs_, inputs_, call_.weight.dtype},
                                   outputs_, some, columns,
                                   packed_ + columns.first * width_ + some.first, width_);
@@ -172,8 +175,9 @@ class SparseBackward {
     if (job.first == rows.first) drains_[task].clear();
     for (Range chunk = chunk_after(job.first, rows.last, height_); chunk.size() > 0;) {
       const Range next = chunk_after(chunk.last, rows.last, height_);
-      typed(call_.dy.partial.data, call_.dy.partial.dtype,
-            [&](auto* partial) { settle_rows<true>(partial, call_.dy, chunk, scratch.dy, width_ + kLanes); });
+      typed(call_.dy.partial.data, call_.dy.partial.dtype, [&](auto* partial) {
+        settle_rows<true>(partial, call_.dy, chunk, scratch.dy, width_ + kLanes);
+      });
       const Mask always = unskippable(scratch.dy, chunk.size(), width_, width_ + kLanes);
       Index pixels[kMaskBits];
       for (Index i = 0; i < chunk.size(); ++i) pixels[i] = chunk.first + i;
@@ -189,9 +193,8 @@ class SparseBackward {
           activate(chunk, c, channels, always, scratch.dy, masks);
           const Product dweights{dweights_of(task, c), width_, chunk.first > rows.first};
           with_vectors(width_, [&](auto vectors) {
-            multiply_active_backward<vectors>(scratch.dy, masks, channels,
-                                              packed_ + c * width_, dweights, found, prefetcher,
-                                              fetched);
+            multiply_active_backward<vectors>(scratch.dy, masks, channels, packed_ + c * width_,
+                                              dweights, found, prefetcher, fetched);
           });
           place(found, masks, chunk.size(), scratch.tile + (c - panel.first));
         });

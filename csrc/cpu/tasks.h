@@ -50,7 +50,8 @@ class Queues {
       const Index i = (worker + turn) % count_, last = share(tasks_, i, count_).last;
       Index* next = &queues_[i].next;
       while (__atomic_load_n(next, __ATOMIC_RELAXED) < last) {
-        if (const Index task = __atomic_fetch_add(next, 1, __ATOMIC_RELAXED); task < last) body(task);
+        if (const Index task = __atomic_fetch_add(next, 1, __ATOMIC_RELAXED); task < last)
+          body(task);
       }
     }
   }
@@ -105,7 +106,9 @@ struct Split {
 
   Range rows_of(Index task) const {
     const Range run = share(rows, row_group(task) / pieces, row_groups / pieces);
-    const auto before = [&](Index left) { return run.last - run.size() * left * left / (pieces * pieces); };
+    const auto before = [&](Index left) {
+      return run.last - run.size() * left * left / (pieces * pieces);
+    };
     const Index left = pieces - row_group(task) % pieces;
     return {before(left), before(left - 1)};
   }

@@ -87,17 +87,6 @@ DK_INLINE Doubles widened(Vec v) {
 #endif
 }
 
-DK_INLINE Vec narrowed(const Doubles& wide) {
-  Vec v;
-  for (int i = 0; i < kLanes; ++i) v[i] = float(wide.half[i / (kLanes / 2)][i % (kLanes / 2)]);
-  return v;
-}
-
-DK_INLINE void operator+=(Doubles& sum, Vec v) {
-  const Doubles wide = widened(v);
-  sum.half[0] += wide.half[0], sum.half[1] += wide.half[1];
-}
-
 DK_INLINE double lane(const Doubles* all, Index at) {
   return reinterpret_cast<const double*>(all)[at];
 }

@@ -59,7 +59,9 @@ class Tape:
         kept = {view.slot for view in outputs if view is not None}
         steps = _pool_temporaries(steps, kept, slots, device)
         # With small results allocated first, the calls around them can be joined.
-        steps.sort(key=lambda s: not (s.result in kept and 0 < (s.allocates or 0) <= _MOST_EARLY_BYTES))
+        steps.sort(
+            key=lambda s: not (s.result in kept and 0 < (s.allocates or 0) <= _MOST_EARLY_BYTES)
+        )
         for slot, index in _last_uses(steps).items():
             if slot >= inputs and slot not in kept:
                 steps[index].released.append(slot)

@@ -56,7 +56,7 @@ def test_frozen_layers_get_no_gradient_and_cost_no_backward(same_as_stock, monke
     monkeypatch.setattr(
         cpu.CpuKernels,
         "conv_backward",
-        lambda *args: calls.append(args[-1] is not None) or original(*args),
+        lambda *args: calls.append(args[7] is not None) or original(*args),
     )
     dk.kernels.tape._passes.clear()
 

@@ -74,6 +74,22 @@ def entries(draw):
     return trial._replace(entry=Window(False, size, stride, padding))
 
 
+@st.composite
+def bottlenecks(draw):
+    """Pointwise, and to as many outputs as the sparse kernels take, or more."""
+    trial = draw(trials(most_inputs=300, longest=(500, 27, 8)))
+    outputs = draw(st.one_of(st.integers(60, 200), st.integers(200, 400)))
+    return trial._replace(outputs=outputs, sides=(1,) * len(trial.sides), window=None)
+
+
+@st.composite
+def wide_images(draw):
+    trial = draw(trials(most_inputs=140, most_outputs=40))
+    sizes = draw(st.sampled_from([(), (3,)])) + draw(st.tuples(*[st.integers(16, 43)] * 2))
+    grid = Grid(-(-2048 // math.prod(sizes)), sizes)
+    return trial._replace(grid=grid, sides=(3,) * len(sizes), window=None)
+
+
 def cpu_disagreements(level, threads, dtype, trial):
     with (
         mock.patch.dict(os.environ, DENSE_KERNELS_CPU_LEVEL=level),
@@ -91,6 +107,17 @@ def cpu_disagreements(level, threads, dtype, trial):
     threads=st.sampled_from([1, 2, 3, 16]),
 )
 def test_cpu_kernels_equal_the_reference(level, trial, dtype, threads):
+    assert cpu_disagreements(level, threads, dtype, trial) == []
+
+
+@pytest.mark.parametrize("level", cpu.supported_levels())
+@settings(max_examples=60)
+@given(
+    trial=st.one_of(bottlenecks(), bottlenecks(), wide_images()),
+    dtype=st.sampled_from([torch.float32, torch.float32, torch.bfloat16]),
+    threads=st.sampled_from([1, 2, 3, 16]),
+)
+def test_cpu_kernels_for_particular_shapes_equal_the_reference(level, trial, dtype, threads):
     assert cpu_disagreements(level, threads, dtype, trial) == []
 
 

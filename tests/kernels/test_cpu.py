@@ -1,3 +1,5 @@
+import copy
+import math
 import threading
 
 import pytest
@@ -6,7 +8,8 @@ from torch.utils.data import DataLoader
 
 import dense_kernels as dk
 from dense_kernels.kernels import cpu
-from dense_kernels.kernels.protocol import Gradient
+from dense_kernels.kernels.protocol import Gradient, Moments
+from dense_kernels.tools.accuracy import as_stock
 from tests.support import images, python, state_after_step, twins
 
 
@@ -23,6 +26,71 @@ def test_conversions_are_pytorchs_for_every_value(level, dtype, monkeypatch):
         out = torch.empty(source.shape, dtype=to)
         kernels.settle(Gradient(source), out)
         torch.testing.assert_close(out, source.to(to), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_moments_of_narrow_values_survive_an_outlier_in_the_first_row(dtype):
+    x = torch.full((200_000, 16), 100.3).to(dtype)
+    x[0] = 0.123
+    found = Moments(torch.empty(16), torch.empty(16))
+    cpu.CpuKernels(torch.device("cpu"), dtype).moments(x, found)
+    var, mean = torch.var_mean(x.double(), 0, correction=0)
+    rtol = torch.finfo(dtype).eps / 8
+    torch.testing.assert_close(found, Moments(mean.float(), var.float()), rtol=rtol, atol=0)
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_shut_relu_hides_no_nan_or_infinity(value):
+    ours, x = dk.BNReLUConv(70, 128, 1).eval(), torch.randn(2, 70, 9, 9)
+    upstream = torch.randn(2, 128, 9, 9)
+    upstream[1, 5, 4, 4] = value
+    with torch.no_grad():
+        ours.norm.bias[66] = -100
+        ours.conv.weight[9, 66] = value
+    found = []
+    for model in (ours, as_stock(ours)):
+        y = model(x)
+        y.backward(upstream)
+        found.append((y.isfinite(), model.conv.weight.grad.isfinite()))
+    torch.testing.assert_close(*found)
+    assert not found[0][0][:, 9].any() and not found[0][1][5].any()
+
+
+@pytest.mark.parametrize("column", range(8, 12))
+def test_a_nan_in_a_wide_image_reaches_only_its_neighbours(column):
+    unit = dk.BNReLUConv(8, 4, 3).eval()
+    x, upstream = torch.rand(2, 8, 40, 40) + 1, torch.randn(2, 4, 40, 40)
+    x[0, 3, 7, column] = upstream[1, 2, 20, column] = math.nan
+    y = unit(x.requires_grad_())
+    y.backward(upstream)
+    assert y.isnan().any(1).sum() == x.grad.isnan().any(1).sum() == 9
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(4, 600, 14, 14), (3, 300, 40, 40)])
+def test_results_do_not_depend_on_which_thread_does_what(dtype, shape, monkeypatch):
+    """One thread runs three workers in turn. Three run them at once, and hand work over."""
+    block, x = dk.DenseBlock(1, shape[1], 4, 32).to(dtype), torch.randn(shape).to(dtype)
+    before = torch.get_num_threads()
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+
+    def step(threads):
+        torch.set_num_threads(threads)
+        own = x.clone().requires_grad_()
+        return state_after_step(copy.deepcopy(block), own), own.grad
+
+    try:
+        expected = step(1)
+        for _ in range(6):
+            torch.testing.assert_close(step(3), expected, rtol=0, atol=0)
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_an_images_result_does_not_depend_on_its_batch():
+    model, x = dk.DenseNet(32, (2, 2)).features.eval(), torch.randn(5, 3, 80, 96)
+    with torch.no_grad():
+        assert torch.equal(model(x), torch.cat([model(image[None]) for image in x]))
 
 
 def test_the_floating_point_mode_is_left_alone():

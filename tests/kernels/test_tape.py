@@ -1,10 +1,15 @@
 import copy
+import ctypes
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import dense_kernels as dk
 from dense_kernels.kernels import tape
+from dense_kernels.kernels.playback import Step, Tape
+from dense_kernels.kernels.protocol import channels_last
 from tests.support import state_after_step
 
 
@@ -36,6 +41,44 @@ def test_playback_equals_a_fresh_pass_bit_for_bit(device, make, monkeypatch):
     assert tape._passes and all(each.tape for alike in tape._passes.values() for each in alike)
     monkeypatch.setattr("dense_kernels.schedule._Pass.__init__", None)
     torch.testing.assert_close(step(1), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("device", ["cpu", "triton"], indirect=True)
+@pytest.mark.parametrize("last", [False, True])
+def test_inference_plays_all_stages_from_one_tape(device, last, monkeypatch):
+    def infer(seed):
+        torch.manual_seed(seed)
+        model = dk.DenseNet(4, (2, 1), 8, 2).features[1:6].eval().to(device)
+        x = torch.randn(2, 8, 9, 10, device=device)
+        with torch.no_grad():
+            return model(channels_last(x) if last else x)
+
+    tape._passes.clear()
+    expected = infer(1)
+    infer(2)
+    ((only,),) = tape._passes.values()
+    assert dk.backend_for(device)[0] != "cpu" or sum(step.joined for step in only.tape.steps) == 1
+    monkeypatch.setattr("dense_kernels.schedule._Pass.__init__", None)
+    assert torch.equal(found := infer(1), expected) and found.stride() == expected.stride()
+
+
+@given(st.lists(st.tuples(st.integers(1, 3000), st.integers(0, 5)), min_size=1, max_size=12))
+def test_pooled_temporaries_keep_their_values_while_they_live(temporaries):
+    """Each has a size and a lifetime. It is filled at first, and read at last."""
+    steps, seen = [], {}
+
+    def read(slot, address, size):
+        seen[slot] = ctypes.string_at(address, size)
+
+    for now in range(len(temporaries) + 5):
+        for slot, (size, life) in enumerate(temporaries):
+            if now == slot:
+                steps.append(Step(None, [], result=slot, allocates=size))
+                steps.append(Step(ctypes.memset, [None, slot, size], [(0, slot, 0)]))
+            if now == slot + life:
+                steps.append(Step(read, [slot, None, size], [(1, slot, 0)]))
+    Tape(steps, [], 0, len(temporaries), torch.device("cpu")).play([], [])
+    assert seen == {slot: bytes([slot]) * size for slot, (size, _) in enumerate(temporaries)}
 
 
 def test_a_tape_recorded_with_tied_weights_is_not_used_for_untied_ones():

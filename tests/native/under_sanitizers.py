@@ -52,4 +52,15 @@ for level in cpu.supported_levels():
         image = image if draw.random() < 0.5 else image.contiguous()
         model.features[:4](image).float().square().mean().backward()
         assert first.weight.grad.shape == first.weight.shape
+
+    # Wide bottlenecks and images have kernels of their own. The third call is played from a tape.
+    for _ in range(4):
+        torch.set_num_threads(draw.choice([1, 2, 3]))
+        dtype, channels = draw.choice([torch.float32] * 2 + [torch.bfloat16]), draw.randint(1, 200)
+        block = dk.DenseBlock(2, channels, 4, draw.randint(17, 60)).to(dtype)
+        x = torch.randn(3, channels, draw.randint(26, 33), draw.randint(27, 33)).to(dtype)
+        block(x.requires_grad_()).float().square().mean().backward()
+        with torch.no_grad():
+            first, _, played = [block.eval()(x[:1]) for _ in range(3)]
+        assert torch.equal(first, played)
 print("clean")
