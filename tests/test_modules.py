@@ -77,9 +77,10 @@ def test_each_module_is_accurate(device, precision, make, shape):
         (lambda: dk.DenseBlock(2, 16, 4, 4, bottleneck=False), (2, 16, 33, 35)),
         (lambda: dk.BNReLUConv(128, 32, 3), (2, 128, 32, 32)),
         (lambda: dk.BNReLUConv(3, 8, 3), (2, 3, 32, 32)),
+        (lambda: dk.BNReLUConv(32, 32, 3, spatial_dims=3), (1, 32, 6, 21, 21)),
         (lambda: dk.Transition(512, 256), (2, 512, 14, 14)),
     ],
-    ids=["layer", "eval", "basic", "wide unit", "narrow unit", "transition"],
+    ids=["layer", "eval", "basic", "wide unit", "narrow unit", "3d", "transition"],
 )
 def test_the_algorithms_for_real_sizes_are_accurate(precision, make, shape):
     assert_accurate(make, shape, precision)

@@ -225,7 +225,8 @@ class ConvForward {
     }
   }
 
-  // Winograd's products for one segment and the block of channels from `c`.
+  // Winograd's products for one segment and the block of channels from `c`. The wider transform
+  // magnifies their rounding, so its sums are shorter.
   void multiply_block(const Scratch& scratch, Index count, Index segment, Index c, Range panels,
                       Index width, Prefetcher& prefetcher) const {
     const Index channels = lesser(kBlock, inputs_ - c);
@@ -242,7 +243,7 @@ class ConvForward {
                            Strided{scratch.transformed + p * kPitch, kBlockStride},
                            packed(scratch, panel) + p * position_floats(panel.width) +
                                (segment * words_ + c / kPack) * panel.width,
-                           {products, width, segment > 0 || c > 0}, prefetcher);
+                           {products, width, segment > 0 || c > 0, Scheme::kPixels > 4 ? kBlock / 2 : kBlock}, prefetcher);
       }
     }
   }

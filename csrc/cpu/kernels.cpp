@@ -39,9 +39,12 @@ Index conv_backward(const ConvBackwardCall& call, const Image* image = nullptr) 
 }
 #else
 // Whether items of four columns pay for their larger weights and for the columns past the edge. The
-// batch has no say, so that an image's result does not depend on it.
-inline bool is_wide(const Grid& grid) {
-  return grid.size[2] >= 16 && grid.size[0] * grid.size[1] * grid.size[2] >= 256;
+// batch has no say, so that an image's result does not depend on it. With few channels, stock's sums
+// are so short that the accuracy rule leaves no room for the transforms' rounding.
+template <class Call>
+bool is_wide(const Call& call) {
+  const Index* size = call.grid.size;
+  return size[2] >= 16 && size[0] * size[1] * size[2] >= 256 && call.x.columns >= 16;
 }
 
 Index conv(const ConvCall& call, const Image* image = nullptr) {
@@ -53,7 +56,7 @@ Index conv(const ConvCall& call, const Image* image = nullptr) {
     return PointwiseForward<FloatOperands>::run(call);
   }
   if (!is_square(call)) return ConvForward<Direct<FloatOperands>>::run(call, image);
-  if (is_wide(call.grid)) {
+  if (is_wide(call)) {
     using Wide = ConvForward<Winograd<FloatOperands, 4, 12>>;
     if (const Index result = Wide::run(call, image); result != Wide::kSpread) return result;
   }
@@ -66,8 +69,9 @@ Index conv_backward(const ConvBackwardCall& call, const Image* image = nullptr) 
     return SparseBackward::run(call);
 #endif
   if (!is_square(call)) return ConvBackward<Direct<FloatOperands>>::run(call, image);
-  // Batch statistics spread a NaN to every pixel in any case.
-  if (is_wide(call.grid) && pixels_of(call.grid) >= 2048 && call.sink.correction.offset)
+  // Batch statistics spread a NaN to every pixel in any case. In 3D, stock rounds too little.
+  if (is_wide(call) && pixels_of(call.grid) >= 2048 && call.sink.correction.offset &&
+      call.weight.side[0] == 1)
     return ConvBackward<Winograd<FloatOperands, 4, 24>>::run(call, image);
   return ConvBackward<Winograd<FloatOperands, 2, 48>>::run(call, image);
 }

@@ -58,8 +58,8 @@ def test_a_shut_relu_hides_no_nan_or_infinity(value):
 
 @pytest.mark.parametrize("column", range(8, 12))
 def test_a_nan_in_a_wide_image_reaches_only_its_neighbours(column):
-    unit = dk.BNReLUConv(8, 4, 3).eval()
-    x, upstream = torch.rand(2, 8, 40, 40) + 1, torch.randn(2, 4, 40, 40)
+    unit = dk.BNReLUConv(16, 4, 3).eval()
+    x, upstream = torch.rand(2, 16, 40, 40) + 1, torch.randn(2, 4, 40, 40)
     x[0, 3, 7, column] = upstream[1, 2, 20, column] = math.nan
     y = unit(x.requires_grad_())
     y.backward(upstream)
