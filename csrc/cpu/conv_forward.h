@@ -239,11 +239,13 @@ class ConvForward {
       const Panel panel(index, outputs_);
       for (Index p = 0; p < kPositions; ++p) {
         float* products = scratch.products + p * product_pitch() + (index - panels.first) * kPanel;
-        multiply<Operands>(count, panel.width, ceil_div(channels, kPack),
-                           Strided{scratch.transformed + p * kPitch, kBlockStride},
-                           packed(scratch, panel) + p * position_floats(panel.width) +
-                               (segment * words_ + c / kPack) * panel.width,
-                           {products, width, segment > 0 || c > 0, Scheme::kPixels > 4 ? kBlock / 2 : kBlock}, prefetcher);
+        multiply<Operands>(
+            count, panel.width, ceil_div(channels, kPack),
+            Strided{scratch.transformed + p * kPitch, kBlockStride},
+            packed(scratch, panel) + p * position_floats(panel.width) +
+                (segment * words_ + c / kPack) * panel.width,
+            {products, width, segment > 0 || c > 0, Scheme::kPixels > 4 ? kBlock / 2 : kBlock},
+            prefetcher);
       }
     }
   }

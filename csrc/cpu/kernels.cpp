@@ -39,8 +39,8 @@ Index conv_backward(const ConvBackwardCall& call, const Image* image = nullptr) 
 }
 #else
 // Whether items of four columns pay for their larger weights and for the columns past the edge. The
-// batch has no say, so that an image's result does not depend on it. With few channels, stock's sums
-// are so short that the accuracy rule leaves no room for the transforms' rounding.
+// batch has no say, so that an image's result does not depend on it. With few channels, stock's
+// sums are so short that the accuracy rule leaves no room for the transforms' rounding.
 template <class Call>
 bool is_wide(const Call& call) {
   const Index* size = call.grid.size;
@@ -50,7 +50,8 @@ bool is_wide(const Call& call) {
 Index conv(const ConvCall& call, const Image* image = nullptr) {
   if (is_pointwise(call) && !image) {
 #if defined(__AVX512F__)
-    if (suits_sparse(call, call.out.columns))
+    // Threads with few rows do better to divide the weights. The sums are the same, bit for bit.
+    if (suits_sparse(call, call.out.columns) && pixels_of(call.grid) >= 16 * call.host.threads)
       return PointwiseForward<FloatOperands, true>::run(call);
 #endif
     return PointwiseForward<FloatOperands>::run(call);

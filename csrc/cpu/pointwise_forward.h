@@ -56,6 +56,7 @@ class PointwiseForward {
   using Element = typename Operands::Element;
   static constexpr Index kPack = Operands::kPack;
   static constexpr Index kChunk = 576, kStrip = Sparse ? 32 : 24, kWords = kMaskBits;
+  static constexpr Index kShare = 32;  // threads with few rows divide the outputs in such parts
 
   struct Scratch {
     Activation activation;
@@ -102,13 +103,14 @@ class PointwiseForward {
         depth_((width_ > 128 ? 48 : kWords) * kPack),
         weight_{call.weight.data, inputs_, inputs_, call.weight.dtype},
         split_(Split(call.host.threads, pixels_of(call.grid),
-                     Sparse ? 1 : ceil_div(outputs_, kPanel), 0.15, 48)
+                     Sparse ? 1 : ceil_div(outputs_, kShare), 0.3, 48)
                    .balanced(256)),
         tallies_(arena.take_each<Tally>(split_.tasks(), outputs_)),
         scratch_(arena.take_apart<Scratch>(split_.workers, call, split_.rows, width_)) {}
 
   Range outputs_of(Index task) const {
-    return Sparse ? Range{0, outputs_} : columns_of(split_.panels_of(task), outputs_);
+    const Range own = split_.panels_of(task);
+    return {own.first * kShare, Sparse ? outputs_ : lesser(own.last * kShare, outputs_)};
   }
 
   // The step from these, within a task's rows and outputs. After the last, it has no rows.
@@ -174,9 +176,10 @@ class PointwiseForward {
       return {to, unskippable(to, step.inputs.size(), width_, width_)};
     }
     for (Index first = step.outputs.first; first < step.outputs.last; first += kPanel) {
-      const Panel panel(first / kPanel, outputs_);
-      pack_pointwise<Operands>(weight_, outputs_, {first, panel.last}, step.inputs,
-                               to + (first - step.outputs.first) * kWords, panel.width);
+      const Range some{first, lesser(first + kPanel, step.outputs.last)};
+      pack_pointwise<Operands>(weight_, outputs_, some, step.inputs,
+                               to + (first - step.outputs.first) * kWords,
+                               round_up(some.size(), kLanes));
     }
     return {to, 0};
   }
