@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
+from .kernels import native
 from .kernels.forms import Snapshot, same_forms
 from .leaves import is_plain
 from .structure import Step
@@ -71,6 +72,8 @@ def remembered(
 
     `owner` keeps one for each `at`.
     """
+    if native.library("cpu").handle is None:
+        return read()[0]
     if (memo := vars(owner).get(ATTRIBUTE)) is None:
         memo = vars(owner)[ATTRIBUTE] = _Memo()
     last = memo.get(at)

@@ -24,6 +24,7 @@ class _Run(NamedTuple):
     length: int  # how many steps they cover
     blocks: list[int]  # which of those are dense blocks
     inference: passes.Inference | None  # unless a stage drops out or updates statistics
+    validated: bool = False  # the input is known to pass through all later steps too
 
     @property
     def backend(self) -> str:
@@ -96,13 +97,13 @@ def _run_steps(owner: nn.Module, steps: Sequence[Step], x: Tensor) -> Tensor:
         if convolves:
             public_last = public_last or _weight_is_channels_last(step.weight)  # type: ignore[union-attr,arg-type]
         run = _match(owner, steps, at, x)
+        if at == 0 and not torch.compiler.is_compiling() and not (run and run.validated):
+            _validate(steps, x)
         if run is not None:
             at += run.length
             private = not public_last and _may_fuse(steps[at:])
             x = _execute(run, x, public_last or private)
             continue
-        if at == 0 and not torch.compiler.is_compiling():
-            _validate(steps, x)
         at += 1
         if convolves and _feeds_stage(steps[at:], x):
             x, private = step(_to_channels_last(x)), not public_last
@@ -204,7 +205,7 @@ def _read_run(steps: Sequence[Step], x: Tensor, validate: bool) -> tuple[_Run, i
         outlines = [call.outline.laid_out(channels_last=True) for call in calls]
         tensors = [tensor for call in calls for tensor in call.tensors]
         inference = passes.Inference(outlines, tensors)
-    return _Run(matches, length, blocks, inference), max(reach, checked)
+    return _Run(matches, length, blocks, inference, validate and checked <= reach), reach
 
 
 def _read_stage(steps: Sequence[Any], x: Tensor) -> tuple[Match, list[int], int]:

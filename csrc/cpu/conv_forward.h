@@ -56,6 +56,13 @@ class ConvForward {
   // What `run` returns if the scheme may have spread an infinity or a NaN.
   static constexpr Index kSpread = -1;
 
+  // The bytes of workspace that `run` needs, or 0 if they are there.
+  static Index lacks(const ConvCall& call) {
+    Arena arena(call.host);
+    const ConvForward conv(arena, call, nullptr);
+    return arena.fits() ? 0 : arena.used();
+  }
+
   static Index run(const ConvCall& call, const Image* image) {
     Arena arena(call.host);
     ConvForward conv(arena, call, image);

@@ -57,11 +57,14 @@ Index conv(const ConvCall& call, const Image* image = nullptr) {
     return PointwiseForward<FloatOperands>::run(call);
   }
   if (!is_square(call)) return ConvForward<Direct<FloatOperands>>::run(call, image);
+  using Narrow = ConvForward<Winograd<FloatOperands, 2, 24>>;
+  using Wide = ConvForward<Winograd<FloatOperands, 4, 12>>;
   if (is_wide(call)) {
-    using Wide = ConvForward<Winograd<FloatOperands, 4, 12>>;
+    // A tape's workspace must also do for other values.
+    if (const Index needed = Narrow::lacks(call)) return needed;
     if (const Index result = Wide::run(call, image); result != Wide::kSpread) return result;
   }
-  return ConvForward<Winograd<FloatOperands, 2, 24>>::run(call, image);
+  return Narrow::run(call, image);
 }
 
 Index conv_backward(const ConvBackwardCall& call, const Image* image = nullptr) {

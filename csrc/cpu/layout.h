@@ -6,6 +6,14 @@
 namespace dk {
 namespace {
 
+// A cache line of each of kLanes rows or channels: more streams than the hardware follows.
+template <class T>
+DK_INLINE void prefetch_block(const T* data, Index offset, Index stride) {
+  DK_UNROLL
+  for (int i = 0; i < kLanes; ++i)
+    prefetch(std::uintptr_t(data) + (offset + i * stride) * sizeof(T));
+}
+
 // Copies features into a matrix, and takes their moments in the same pass.
 inline Index append(const AppendCall& call) {
   constexpr Index kMostRows = 512;
@@ -35,8 +43,12 @@ inline Index append(const AppendCall& call) {
           run = lesser(count - done, features.pixels - pixel);
           if (planar) {
             for_vectors(0, channels, [&](Index c, int n) {
+              const Index next = c + kLanes < channels ? (c + kLanes) * features.channel_stride
+                                 : pixel + run < features.pixels ? run
+                                                                 : features.batch_stride - pixel;
               for_vectors(0, run, [&](Index row, int m) {
                 Vec block[kLanes];
+                prefetch_block(from, next + row, features.channel_stride);
                 load_transposed(from + c * features.channel_stride + row, features.channel_stride,
                                 n, m, block);
                 for (int i = 0; i < kLanes; ++i) store(to + (row + i) * stride + c, block[i]);
@@ -78,8 +90,13 @@ inline Index export_features(const ExportCall& call) {
         for_vectors(0, call.x.columns, [&](Index c, int n) {
           for_vectors(first, lesser(first + kRows, features.pixels), [&](Index pixel, auto m) {
             Vec block[kLanes];
-            load_transposed(x + (image * features.pixels + pixel) * call.x.stride + c,
-                            call.x.stride, m, n, block);
+            const Index at = (image * features.pixels + pixel) * call.x.stride + c;
+            if (c + kLanes < call.x.columns) {
+              prefetch_block(x, at + 64 / sizeof(T), call.x.stride);
+              prefetch_block(to, (c + kLanes) * features.channel_stride + pixel,
+                             features.channel_stride);
+            }
+            load_transposed(x + at, call.x.stride, m, n, block);
             for (int i = 0; i < n; ++i)
               store(to + (c + i) * features.channel_stride + pixel, block[i], m);
           });

@@ -22,16 +22,16 @@ def same_forms(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
 
 @functools.cache
-def _comparison() -> Callable[..., int] | None:
-    if (handle := native.library("cpu").handle) is None:
-        return None
+def _comparison() -> Callable[..., int]:
+    handle = native.library("cpu").handle
+    assert handle is not None
     pointer = ctypes.c_void_p
     with_the_gil = ctypes.PYFUNCTYPE(ctypes.c_int, pointer, pointer, ctypes.c_int64, pointer)
     return functools.partial(with_the_gil(("dk_same_items", handle)), ctypes.pythonapi.PyDict_Next)
 
 
 class Snapshot:
-    """The keys and values of some dictionaries, which it keeps alive."""
+    """The keys and values of some dictionaries, which it keeps alive. It needs the cpu library."""
 
     def __init__(self, dictionaries: Sequence[dict[Any, Any]]) -> None:
         self._kept = [(each, [*itertools.chain(*dict.items(each))]) for each in dictionaries]
@@ -41,8 +41,5 @@ class Snapshot:
             self._items.extend([*map(id, items), 0])
 
     def holds(self) -> bool:
-        """Whether each has the same objects in the same order; without the library, False."""
-        same = _comparison()
-        return same is not None and bool(
-            same(*self._dictionaries.buffer_info(), self._items.buffer_info()[0])
-        )
+        """Whether each has the same objects in the same order."""
+        return bool(_comparison()(*self._dictionaries.buffer_info(), self._items.buffer_info()[0]))

@@ -14,6 +14,7 @@ Address = tuple[int, int, int]  # place among the arguments, slot, bytes into th
 _ALIGNMENT = 512  # as PyTorch's allocator gives on a GPU
 _MOST_POOLED_BYTES = 16 << 20  # malloc would map a much larger block anew for each pass
 _MOST_EARLY_BYTES = 1 << 20
+_MOST_JOINED = 256  # Ctrl-C waits for the end of a call
 
 
 class View(NamedTuple):
@@ -125,12 +126,13 @@ def _pool_temporaries(
 
 
 def _join(steps: list[Step]) -> list[Step]:
-    found = []
+    found: list[Step] = []
     for function, group in itertools.groupby(steps, lambda step: step.function):
-        run = list(group)
-        if hasattr(function, "join"):
+        if not hasattr(function, "join"):
+            found += group
+            continue
+        while run := list(itertools.islice(group, _MOST_JOINED)):
             calls = function.join([(step.args, step.addresses) for step in run])
             released = [slot for step in run for slot in step.released]
-            run = [Step(calls, [], joined=True, released=released)]
-        found += run
+            found.append(Step(calls, [], joined=True, released=released))
     return found

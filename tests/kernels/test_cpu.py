@@ -61,6 +61,8 @@ def test_a_nan_in_a_wide_image_reaches_only_its_neighbours(column):
     unit = dk.BNReLUConv(16, 4, 3).eval()
     x, upstream = torch.rand(2, 16, 40, 40) + 1, torch.randn(2, 4, 40, 40)
     x[0, 3, 7, column] = upstream[1, 2, 20, column] = math.nan
+    for _ in range(2):  # the NaN then meets a tape that was recorded without it
+        unit(x.nan_to_num().requires_grad_())
     y = unit(x.requires_grad_())
     y.backward(upstream)
     assert y.isnan().any(1).sum() == x.grad.isnan().any(1).sum() == 9

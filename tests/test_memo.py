@@ -1,0 +1,84 @@
+"""Whatever changes between two calls is seen, however late in the model it lies."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import dense_kernels as dk
+from dense_kernels import runner
+from dense_kernels.kernels import native
+from tests.support import assert_same, images, twins
+
+
+def layer(model):
+    return model.features.denseblock2.denselayer2
+
+
+def _swap_data(model):
+    weight = layer(model).conv2.weight
+    weight.data = weight.data.transpose(2, 3)
+
+
+def _narrow_kernel(model):
+    conv = layer(model).conv2
+    conv.weight.data, conv.padding = conv.weight.data[:, :, :1].clone(), (0, 1)
+
+
+EDITS = {
+    "eps": lambda m: setattr(layer(m).norm2, "eps", 0.5),
+    "training": lambda m: m.features.norm5.train(),
+    "hook": lambda m: layer(m).relu2.register_forward_hook(lambda _, args, y: y * 2),
+    "hook between stages": lambda m: m.features.transition1.register_forward_hook(
+        lambda _, args, y: y * 2
+    ),
+    "forward": lambda m: setattr(m.features.transition1.relu, "forward", torch.tanh),
+    "class": lambda m: setattr(layer(m).relu1, "__class__", nn.Tanh),
+    "child": lambda m: setattr(m.features.transition1, "pool", nn.MaxPool2d(2)),
+    "parameter": lambda m: setattr(
+        layer(m).norm1, "bias", nn.Parameter(layer(m).norm1.bias.detach() + 1)
+    ),
+    "last step": lambda m: m.features.add_module("extra", nn.Tanh()),
+    "strides": _swap_data,
+    "shape": _narrow_kernel,
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@torch.no_grad()
+def test_an_edit_after_several_calls_is_seen(edit):
+    ours, stock = (model.eval() for model in twins())
+    x = images()
+    before = [ours(x) for _ in range(3)][-1]
+    for model in (ours, stock):
+        EDITS[edit](model)
+    fresh = copy.deepcopy(ours)
+    assert torch.equal(found := ours(x), fresh(x)) and not torch.equal(found, before)
+    assert_same(ours.double()(x.double()), stock.double()(x.double()))
+
+
+@pytest.mark.parametrize("library", [True, False])
+def test_an_unchanged_model_is_read_once_if_the_library_is_there(library, monkeypatch):
+    model, x, readings, read = twins()[0].double(), images().double(), [], runner._read_run
+    monkeypatch.setattr(runner, "_read_run", lambda *args: readings.append(1) or read(*args))
+    if not library:
+        monkeypatch.setattr(native, "library", lambda _: native.Library(None, "not built"))
+    assert torch.equal(model(x), model(x))
+    assert len(readings) == (1 if library else 2)
+
+
+@pytest.mark.parametrize("make", [lambda: dk.DenseBlock(2, 3, 2, 4), lambda: twins()[0]])
+def test_remembering_keeps_no_weight_alive(make):
+    model = make().eval()
+    with torch.no_grad():
+        model(images()), model(images())
+    weight = weakref.ref(next(model.parameters()))
+    gc.disable()
+    try:
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()
