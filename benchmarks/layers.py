@@ -45,7 +45,8 @@ def layers(
             dbeta,
             Correction(offset, slope, mean),
         )
-        return Norm(mean, var + 1, gamma, beta, 1e-5), sink
+        # Half of the ReLUs are open, as in a new model.
+        return Norm(mean - 0.5, var + 1, gamma, beta - 0.5, 1e-5), sink
 
     for taps, x, outputs in ((1, matrix(channels, width + 32), 128), (3, matrix(128), 32)):
         raw = torch.randn(outputs, x.shape[1], taps, taps, device=device) / 30
@@ -61,7 +62,7 @@ def layers(
         )
         yield Layer(f"{taps}x{taps} forward", side, run, x.nbytes + y.nbytes, flops)
         run = functools.partial(
-            backend.conv_backward, x, norm, weight, grid, dy, sink, torch.empty_like(raw)
+            backend.conv_backward, x, norm, weight, grid, dy, sink, torch.empty_like(raw), taps == 3
         )
         yield Layer(
             f"{taps}x{taps} backward",
