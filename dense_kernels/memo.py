@@ -77,11 +77,15 @@ def remembered(
     if (memo := vars(owner).get(ATTRIBUTE)) is None:
         memo = vars(owner)[ATTRIBUTE] = _Memo()
     last = memo.get(at)
-    if last is not None and last.context == context and last.holds_for(owner, steps):
+    if last is not None and not last.holds_for(owner, steps):
+        last = None
+    if last is not None and last.context == context:
         return last.result
     memo.pop(at, None)
     result, reach = read()
-    if (reading := _watch(owner, steps[:reach], context, result)) is not None:
+    if last is not None and last.reach == reach:  # as for images of a new size in each call
+        memo[at] = last._replace(context=context, result=result)
+    elif (reading := _watch(owner, steps[:reach], context, result)) is not None:
         memo[at] = reading
     return result
 

@@ -178,17 +178,17 @@ def _read(owner: nn.Module, steps: Sequence[Step], at: int, x: Tensor) -> _Run:
         return _Run([match], match.length, blocks, None)
     differentiated = enters and x.requires_grad and torch.is_grad_enabled()
     context = (x.shape, x.dtype, x.device, dtype, backend, differentiated, len(steps))
-    return memo.remembered(
-        owner, at, steps, context, lambda: _read_run(steps, x, at == 0 and steps[0] is not owner)
-    )
+    first = at == 0 and steps[0] is not owner
+    return memo.remembered(owner, at, steps, context, lambda: _read_run(steps, x, first))
 
 
-def _read_run(steps: Sequence[Step], x: Tensor, validate: bool) -> tuple[_Run, int]:
-    """Also how many steps it has looked at."""
-    checked = _validate(steps, x) if validate else 0
+def _read_run(steps: Sequence[Step], x: Tensor, first: bool) -> tuple[_Run, int]:
+    """Also how many steps it has looked at. A model's `first` run has the caller's own input."""
+    checked = _validate(steps, x) if first else 0
     match, blocks, reach = _read_stage(steps, x)
     matches, length = [match], match.length
-    while _may_fuse(steps[length:]):
+    # A run keeps its input alive, and a stem's is the largest tensor of all.
+    while (first or blocks) and _may_fuse(steps[length:]):
         stage = match.call.outline.filled(match.call.tensors)
         grid, channels, dtype, _ = stage.output(Signature.of(x))
         x = x.new_empty((), dtype=dtype).expand(grid.batch, channels, *grid.sizes)
@@ -205,7 +205,7 @@ def _read_run(steps: Sequence[Step], x: Tensor, validate: bool) -> tuple[_Run, i
         outlines = [call.outline.laid_out(channels_last=True) for call in calls]
         tensors = [tensor for call in calls for tensor in call.tensors]
         inference = passes.Inference(outlines, tensors)
-    return _Run(matches, length, blocks, inference, validate and checked <= reach), reach
+    return _Run(matches, length, blocks, inference, first and checked <= reach), reach
 
 
 def _read_stage(steps: Sequence[Any], x: Tensor) -> tuple[Match, list[int], int]:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import dense_kernels as dk
-from dense_kernels import runner
+from dense_kernels import passes, runner
 from dense_kernels.kernels import native
 from tests.support import assert_same, images, twins
 
@@ -68,6 +68,17 @@ def test_an_unchanged_model_is_read_once_if_the_library_is_there(library, monkey
         monkeypatch.setattr(native, "library", lambda _: native.Library(None, "not built"))
     assert torch.equal(model(x), model(x))
     assert len(readings) == (1 if library else 2)
+
+
+def test_a_stems_input_is_freed_before_the_blocks_run(monkeypatch):
+    model, outputs, alive, infer = twins()[0].eval(), [], [], passes.infer
+    model.features.conv0.register_forward_hook(lambda _, args, y: outputs.append(weakref.ref(y)))
+    monkeypatch.setattr(
+        passes, "infer", lambda *args: alive.append(outputs[0]() is not None) or infer(*args)
+    )
+    with torch.no_grad():
+        model(images())
+    assert alive == [True, False]
 
 
 @pytest.mark.parametrize("make", [lambda: dk.DenseBlock(2, 3, 2, 4), lambda: twins()[0]])

@@ -1,10 +1,10 @@
 // The CPU library's exported functions. This file is built for the baseline instruction set.
 #include <sys/mman.h>
 
-#include <algorithm>
 #include <cstring>
 
 #include "dispatch.h"
+#include "program.h"
 
 dk::ParallelFor dk::parallel_for = nullptr;
 
@@ -49,57 +49,22 @@ DK_EXPORT dk::Index dk_run([[maybe_unused]] dk::Index level, dk::Operation opera
   return dk::run_baseline(operation, call);
 }
 
-namespace {
-
-// One call of a program. In the program's words, its level, operation, length and number of
-// addresses come first; then its struct; and then for each address, which word of the struct holds
-// its offset and which of `starts` that is from.
-struct Step {
-  dk::Index level;
-  dk::Operation operation;
-  union {
-    dk::Index words[sizeof(dk::EnterBackwardCall) / sizeof(dk::Index)];  // the longest
-    dk::ConvCall conv;
-  };
-
-  const dk::Index* read(const dk::Index* from, const dk::Index* starts) {
-    level = from[0], operation = dk::Operation(from[1]);
-    const dk::Index length = from[2], addresses = from[3];
-    std::memcpy(words, from + 4, length * sizeof *words);
-    from += 4 + length;
-    for (dk::Index i = 0; i < addresses; ++i, from += 2) words[from[0]] += starts[from[1]];
-    return from;
-  }
-};
-
-// At batch 1 a convolution is so short that its first reads from memory would show.
-void announce(const dk::ConvCall& next, dk::Host& host) {
-  constexpr dk::Index kFirstInputs = 128, kFirstOutputs = 128, kMostWeights = 1 << 16;
-  const dk::Index *side = next.weight.side, taps = side[0] * side[1] * side[2];
-  const dk::Index row = next.x.columns * taps,
-                  columns = taps > 1 ? row : std::min(row, kFirstInputs);
-  host.upcoming = {next.weight.data, row, columns, next.weight.dtype};
-  host.upcoming_rows = std::min({next.out.columns, kFirstOutputs, kMostWeights / columns});
-}
-
-}  // namespace
-
 // Runs a program of `count` calls, whose workspaces are known to fit.
 DK_EXPORT void dk_run_all(const dk::Index* program, dk::Index count, const dk::Index* starts) {
-  Step steps[2];
+  dk::Step steps[2];
   program = steps[0].read(program, starts);
   for (dk::Index i = 0; i < count; ++i) {
-    Step &step = steps[i % 2], &next = steps[1 - i % 2];
+    dk::Step &step = steps[i % 2], &next = steps[1 - i % 2];
     if (i + 1 < count) {
       program = next.read(program, starts);
-      if (next.operation == dk::kConv) announce(next.conv, step.conv.host);
+      if (next.operation == dk::kConv) dk::announce(next.conv, step.conv.host);
     }
     dk_run(step.level, step.operation, step.words);
   }
 }
 
 // Whether Python's dictionaries still hold the same objects, which it does not touch: each would be
-// a cache miss. `items` has each one's keys and values and then a null. `next` is PyDict_Next, and
+// a cache miss. `items` has each one's keys and values and then itself. `next` is PyDict_Next, and
 // the caller holds the GIL.
 DK_EXPORT int dk_same_items(int (*next)(void*, std::intptr_t*, void**, void**),
                             void* const* dictionaries, dk::Index count, void* const* items) {
@@ -109,7 +74,7 @@ DK_EXPORT int dk_same_items(int (*next)(void*, std::intptr_t*, void**, void**),
     for (void *key, *value; next(dictionaries[i], &position, &key, &value); items += 2) {
       if (items[0] != key || items[1] != value) return 0;
     }
-    if (*items++) return 0;
+    if (*items++ != dictionaries[i]) return 0;
   }
   return 1;
 }

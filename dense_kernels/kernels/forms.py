@@ -34,11 +34,13 @@ class Snapshot:
     """The keys and values of some dictionaries, which it keeps alive. It needs the cpu library."""
 
     def __init__(self, dictionaries: Sequence[dict[Any, Any]]) -> None:
-        self._kept = [(each, [*itertools.chain(*dict.items(each))]) for each in dictionaries]
-        self._dictionaries = array("Q", map(id, dictionaries))
-        self._items = array("Q")
-        for _, items in self._kept:
-            self._items.extend([*map(id, items), 0])
+        self._kept: list[object] = []
+        for each in dictionaries:
+            if each:
+                self._kept += itertools.chain.from_iterable(dict.items(each))
+            self._kept.append(each)
+        self._dictionaries = array("Q", list(map(id, dictionaries)))
+        self._items = array("Q", list(map(id, self._kept)))
 
     def holds(self) -> bool:
         """Whether each has the same objects in the same order."""

@@ -172,7 +172,7 @@ class Kernels(Protocol):
         dweight: Tensor | None,
         rough: bool = False,
     ) -> None:
-        """The backward pass of `conv`."""
+        """The backward pass of `conv`, with the same `rough`."""
 
     def enter(
         self, image: Tensor, weight: Tensor, window: Window, out: Tensor, moments: Moments | None

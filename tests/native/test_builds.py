@@ -1,4 +1,4 @@
-"""Each of these compiles csrc/, which takes about a minute."""
+"""Each of these compiles csrc/, which takes a minute or two."""
 
 import os
 import shutil
