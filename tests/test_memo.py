@@ -1,14 +1,12 @@
 """Whatever changes between two calls is seen, however late in the model it lies."""
 
 import copy
-import gc
 import weakref
 
 import pytest
 import torch
 from torch import nn
 
-import dense_kernels as dk
 from dense_kernels import passes, runner
 from dense_kernels.kernels import native
 from tests.support import assert_same, images, twins
@@ -79,17 +77,3 @@ def test_a_stems_input_is_freed_before_the_blocks_run(monkeypatch):
     with torch.no_grad():
         model(images())
     assert alive == [True, False]
-
-
-@pytest.mark.parametrize("make", [lambda: dk.DenseBlock(2, 3, 2, 4), lambda: twins()[0]])
-def test_remembering_keeps_no_weight_alive(make):
-    model = make().eval()
-    with torch.no_grad():
-        model(images()), model(images())
-    weight = weakref.ref(next(model.parameters()))
-    gc.disable()
-    try:
-        del model
-        assert weight() is None
-    finally:
-        gc.enable()

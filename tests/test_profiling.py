@@ -82,13 +82,15 @@ def test_memory_is_flat_over_a_thousand_steps_of_changing_shape():
     assert tensors_after == tensors_before and after - before < 8e6
 
 
-@pytest.mark.parametrize("kind", ["built", "converted"])
+@pytest.mark.parametrize("kind", ["built", "converted", "block"])
 def test_a_deleted_model_is_freed_at_once(kind):
-    model = twins(kind)[0]
+    model = dk.DenseBlock(2, 3, 2, 4) if kind == "block" else twins(kind)[0]
     for _ in range(3):
         state_after_step(model, images())
+    for _ in range(3):
+        torch.no_grad()(model.eval())(images())
     gc.collect()
-    weight = weakref.ref(model.features.denseblock1.denselayer1.conv1.weight)
+    weight = weakref.ref(next(model.parameters()))
     gc.disable()
     try:
         del model
