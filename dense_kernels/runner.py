@@ -119,7 +119,8 @@ def _validate(steps: Sequence[Step], x: Tensor) -> int:
         if eligibility.is_observed(step) or (
             isinstance(step, Dense) and not eligibility.is_open_block(step)
         ):
-            return validation.check_steps(steps[:at], x) + 1
+            steps = steps[:at]
+            break
     return validation.check_steps(steps, x) + 1
 
 

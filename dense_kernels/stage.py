@@ -133,7 +133,7 @@ class Stage(NamedTuple):
         if self.tail and self.tail[-1].weight is not None:
             channels, dtype = self.tail[-1].outputs, self.options.dtype
         else:
-            channels += sum([chain[-1].outputs for chain in self.layers])
+            channels = self.columns(channels).width
         grid = grid if self.window is None else self.window.pooled(grid)
         return Signature(grid, channels, dtype, self.options.channels_last)
 

@@ -89,8 +89,9 @@ def test_results_do_not_depend_on_which_thread_does_what(dtype, shape, monkeypat
         torch.set_num_threads(before)
 
 
-def test_an_images_result_does_not_depend_on_its_batch():
-    model, x = dk.DenseNet(32, (2, 2)).features.eval(), torch.randn(5, 3, 80, 96)
+@pytest.mark.parametrize("size", [(80, 96), (24, 24)])  # too few rows to skip zeros, when alone
+def test_an_images_result_does_not_depend_on_its_batch(size):
+    model, x = dk.DenseNet(32, (2, 2)).features.eval(), torch.randn(5, 3, *size)
     with torch.no_grad():
         assert torch.equal(model(x), torch.cat([model(image[None]) for image in x]))
 
