@@ -1,185 +1,206 @@
 """What the GPU path compiles to and launches, found without a GPU. All of it is counts.
 
-python benchmarks/compile_report.py            DenseNet-121, bf16, batch 256, sm_90
-python benchmarks/compile_report.py --json     the same, as five numbers
-python benchmarks/compile_report.py --check    every model, precision and card; exits 1 on a fault
-python benchmarks/compile_report.py --host     host time for a step, with launches stubbed
+python benchmarks/compile_report.py            a table for each kind of kernel
+python benchmarks/compile_report.py --json     a line for each card, precision and model
+python benchmarks/compile_report.py --check    exits 1 on a fault
+python benchmarks/compile_report.py --host     host time for a step, through Triton's launcher
+
+Each card takes the route that the fixed rule gives it.
 """
 
 import argparse
 import functools
+import itertools
 import json
 import multiprocessing
 import os
 import sys
-import timeit
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+if __name__ == "__main__":
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the stand-in cannot share a process with a driver
 
 import torch
-import torchvision
 import triton
 from torch import nn
 
 import dense_kernels as dk
-from benchmarks import counts
-from benchmarks.offline import CARDS, Launch, offline_card, record
-from dense_kernels.tools.precision import PRECISIONS
+from benchmarks import counts, host_time
+from benchmarks.launches import Launch, record
+from benchmarks.offline import CARDS, offline_card
+from dense_kernels.tools import catalog
+from dense_kernels.tools.precision import AUTOCAST, PRECISIONS
 
-MODELS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
-    "densenet121": (dk.densenet121, (256, 3, 224, 224)),
-    "densenet161": (dk.densenet161, (256, 3, 224, 224)),
-    "bc-100-12": (dk.densenet_cifar, (64, 3, 32, 32)),
+SHAPES = {
+    "densenet121": (256, 3, 224, 224),
+    "densenet161": (256, 3, 224, 224),
+    "bc-100-12": (64, 3, 32, 32),
+    "monai-3d": (4, 1, 96, 96, 96),
 }
-MOST_BINARIES = 40
-MOST_LAUNCHES = {"training": 600, "inference": 140}
+MODES = ("training", "inference")
+Step = dict[str, list[Launch]]
+
+# The most that DenseNet-121's summary may give, on these cards and in these precisions.
+LIMITS = [
+    ("binaries", 40, CARDS, AUTOCAST),
+    ("serialised_binaries", 0, [90], ["bf16"]),
+    ("second_waves", 0, [80, 89, 90], ["bf16"]),
+    ("loop_spill_bytes", 0, [80, 89, 90], ["bf16"]),
+    ("narrow_accesses", 0, [80, 89, 90], ["bf16"]),
+    ("training_launches", 400, [90], ["bf16"]),
+    ("inference_launches", 140, [90], ["bf16"]),
+]
+MOST_OF_EAGERS_TRAFFIC = 0.65
 
 
 @functools.cache
-def _model(name: str) -> nn.Module:
-    return MODELS[name][0]()
+def model(name: str) -> nn.Module:
+    return catalog.build("benchmarks.monai_net:make" if name == "monai-3d" else name)
 
 
-def step(
-    name: str, precision: str, card: int, shape: tuple[int, ...] | None = None
-) -> dict[str, list[Launch]]:
-    """The launches of training and of inference. With a `shape` of its own, nothing is compiled."""
-    return {
-        mode: record(
-            _model(name),
-            shape or MODELS[name][1],
-            PRECISIONS[precision],
-            mode == "training",
-            card,
-            shape is None,
-        )
-        for mode in MOST_LAUNCHES
+def step(name: str, precision: str, card: int, shape: tuple[int, ...] | None = None) -> Step:
+    with offline_card(CARDS[card]):
+        return _modes(model(name), shape or SHAPES[name], precision)
+
+
+def _modes(net: nn.Module, shape: tuple[int, ...], precision: str) -> Step:
+    return {mode: record(net, shape, PRECISIONS[precision], mode == "training") for mode in MODES}
+
+
+@functools.cache
+def eager_step(name: str, precision: str) -> Step:
+    stock = catalog.stock_twin(":" if name == "monai-3d" else name, model(name))
+    layout = torch.channels_last_3d if name == "monai-3d" else torch.channels_last
+    return _modes(stock.to(memory_format=layout), SHAPES[name], precision)
+
+
+def _by_kind(launches: list[Launch]) -> dict[str, list[Launch]]:
+    kinds = defaultdict(list)
+    for each in launches:
+        kinds[counts.kind(each)].append(each)
+    return kinds
+
+
+def _issue_ratio(alike: list[Launch]) -> float:
+    return sum(map(counts.issue_seconds, alike)) / sum(map(counts.roofline_seconds, alike))
+
+
+def _megabytes(launches: list[Launch], name: str) -> float:
+    return round(sum(each.bytes for each in launches) / SHAPES[name][0] / 1e6, 1)
+
+
+def summary(name: str, precision: str, card: int) -> dict[str, Any]:
+    modes = step(name, precision, card)
+    with offline_card(CARDS[card]):
+        route, _ = dk.backend_for("cpu", PRECISIONS[precision].compute)
+    found: dict[str, Any] = {"model": name, "card": card, "precision": precision, "route": route}
+    for prefix, (training, inference) in (
+        ("", modes.values()),
+        ("eager_", eager_step(name, precision).values()),
+    ):
+        found |= {
+            f"{prefix}traffic_mb_per_image": _megabytes(training, name),
+            f"{prefix}inference_traffic_mb_per_image": _megabytes(inference, name),
+            f"{prefix}training_launches": len(training),
+            f"{prefix}inference_launches": len(inference),
+        }
+    convolutions = [
+        [each for each in launches if each.name in counts.CONVOLUTIONS]
+        for launches in modes.values()
+    ]
+    every = {each.binary for launches in modes.values() for each in launches if each.binary}
+    binaries = {each.binary for launches in convolutions for each in launches}
+    codes = list(map(counts.inspect, binaries))
+    ratios = [
+        _issue_ratio(alike) for launches in convolutions for alike in _by_kind(launches).values()
+    ]
+    return found | {
+        "binaries": len(every),
+        "spill_bytes": sum(counts.inspect(binary).stack_bytes for binary in every),
+        "loop_spill_bytes": sum(code.loop_spill_bytes for code in codes),
+        "narrow_accesses": sum(code.narrow_accesses for code in codes),
+        "without_tensor_cores": sum(not code.tensor_cores for code in codes),
+        "serialised_binaries": sum(map(counts.is_serialised, binaries)),
+        "second_waves": sum(
+            each.wave < each.programs < 1.25 * each.wave for each in itertools.chain(*convolutions)
+        ),
+        "worst_issue_ratio": round(max(ratios), 2) if ratios and card == 90 else None,
     }
 
 
-def _binaries(modes: dict[str, list[Launch]]) -> list[Launch]:
-    """One launch of each binary."""
-    return list(
-        {
-            each.binary: each for launches in modes.values() for each in launches if each.binary
-        }.values()
-    )
-
-
-def summary() -> dict[str, float]:
-    modes = step("densenet121", "bf16", 90)
-    return {
-        "traffic_mb_per_image": round(sum(map(counts.traffic, modes["training"])) / 256e6, 1),
-        "training_launches": len(modes["training"]),
-        "inference_launches": len(modes["inference"]),
-        "binaries": len(_binaries(modes)),
-        "spill_bytes": sum(counts.inspect(each.binary).spill_bytes for each in _binaries(modes)),
-    }
-
-
-def print_table() -> None:
-    for mode, launches in step("densenet121", "bf16", 90).items():
-        print(
-            f"\n| {mode} | launches | MB per image | registers | issue time / roofline |\n|---|--:|--:|--:|--:|"
-        )
-        kinds = defaultdict(list)
-        for each in launches:
-            kinds["PyTorch's own" if each.name.startswith("torch") else counts.kind(each)].append(
-                each
-            )
-        for kind, alike in kinds.items():
+def print_table(name: str, precision: str, card: int) -> None:
+    for mode, launches in step(name, precision, card).items():
+        print(f"\n| {mode} | launches | MB per image | registers | issue time / roofline |")
+        print("|---|--:|--:|--:|--:|")
+        for kind, alike in _by_kind(launches).items():
             registers = max(
                 (counts.inspect(each.binary).registers for each in alike if each.binary), default=""
             )
-            ratio = ""
-            if alike[0].name in counts.HOT_KERNELS:
-                ratio = f"{sum(map(counts.issue_seconds, alike)) / sum(map(counts.roofline_seconds, alike)):.2f}"
-            print(
-                f"| {kind} | {len(alike)} | {sum(map(counts.traffic, alike)) / 256e6:.1f} | {registers} | {ratio} |"
+            ratio = (
+                f"{_issue_ratio(alike):.2f}"
+                if alike[0].name in counts.CONVOLUTIONS and card == 90
+                else ""
             )
-    print(f"\nTriton {triton.__version__}: {summary()}")
+            print(f"| {kind} | {len(alike)} | {_megabytes(alike, name)} | {registers} | {ratio} |")
+    print(f"\nTriton {triton.__version__}: {summary(name, precision, card)}")
 
 
-def compile_faults(precision: str, card: int) -> list[str]:
-    faults = []
-    for name in MODELS:
-        binaries = _binaries(step(name, precision, card))
-        label = f"{name} {precision} sm_{card}"
-        print(f"{label}: {len(binaries)} binaries", flush=True)
-        if len(binaries) > MOST_BINARIES:
-            faults.append(f"{label}: {len(binaries)} binaries")
-        for each in binaries:
-            if (shared := each.binary.metadata.shared) > CARDS[card][1]:
-                faults.append(f"{label}: {counts.kind(each)} needs {shared} bytes of shared memory")
-            if (precision, card) == ("bf16", 90) and each.name in counts.HOT_KERNELS:
-                code = counts.inspect(each.binary)
-                if (
-                    code.spill_bytes
-                    or not code.tensor_cores
-                    or not ((code.wide_loads and code.wide_stores) or name == "bc-100-12")
-                ):
-                    faults.append(f"{label}: {counts.kind(each)} has {code}")
-    return faults
+def faults_in(found: dict[str, Any]) -> list[str]:
+    limits = {"without_tensor_cores": 0.0, "binaries": 40}
+    if found["model"] == "densenet121":
+        limits |= {
+            key: most for key, most, cards, precisions in LIMITS
+            if found["card"] in cards and found["precision"] in precisions
+        }  # fmt: skip
+        for key in ("traffic_mb_per_image", "inference_traffic_mb_per_image"):
+            limits.setdefault(key, round(MOST_OF_EAGERS_TRAFFIC * found[f"eager_{key}"], 1))
+    for key in ("training_launches", "inference_launches"):
+        limits.setdefault(key, found[f"eager_{key}"] - 1)
+    label = f"{found['model']} {found['precision']} sm_{found['card']}"
+    return [
+        f"{label}: {key} is {found[key]}, over {most}"
+        for key, most in limits.items()
+        if found[key] > most
+    ]
 
 
-def launch_faults() -> Iterator[str]:
-    for mode, launches in step("densenet121", "bf16", 90, MODELS["densenet121"][1]).items():
-        if len(launches) > MOST_LAUNCHES[mode]:
-            yield f"{len(launches)} launches in {mode}"
-    for launches in step("densenet121", "bf16", 90, (32, 3, 224, 224)).values():
-        for each in launches:
-            in_block = each.name in counts.HOT_KERNELS and each.arguments["width"] in (7, 14)
-            if in_block and each.grid[0] < CARDS[90][0]:
-                yield f"{counts.kind(each)} has {each.grid[0]} programs at batch 32"
+def _checked(name: str, precision: str, card: int) -> list[str]:
+    """A binary that does not compile, or does not fit the card, raises."""
+    with offline_card(CARDS[card]):
+        route, _ = dk.backend_for("cpu", PRECISIONS[precision].compute)
+    with dk.use_backend(route):
+        found = summary(name, precision, card)
+    print(json.dumps(found), flush=True)
+    return faults_in(found)
+
+
+def size_faults() -> Iterator[str]:
+    for each in step("densenet121", "bf16", 90, (32, 3, 224, 224))["training"]:
+        if each.name in counts.CONVOLUTIONS and each.programs < 0.35 * CARDS[90].processors:
+            yield f"{counts.kind(each)} has {each.programs} programs at batch 32"
     for shape in ((4096, 3, 224, 224), (1, 3, 4096, 4096)):
-        for launches in step("densenet121", "bf16", 90, shape).values():
-            for each in launches:
-                if each.grid[0] >= 2**31 or any(axis > 65535 for axis in each.grid[1:]):
-                    yield f"{each.name} has a grid of {each.grid} for {shape}"
-                for key, value in each.arguments.items():
-                    if isinstance(value, int) and not key.startswith("by_") and value >= 2**31:
-                        yield f"{each.name} has a 32-bit {key} of {value} for {shape}"
+        for each in itertools.chain(*step("densenet121", "bf16", 90, shape).values()):
+            narrow = (
+                [key for key, kind in each.binary.src.signature.items() if kind == "i32"]
+                if each.binary
+                else []
+            )
+            if max([each.programs, *map(each.arguments.__getitem__, narrow)]) >= 2**31:
+                yield f"{each.name} has a number beyond 32 bits for {shape}"
 
 
-def check(precisions: list[str], cards: list[int]) -> int:
-    jobs = [(precision, card) for precision in precisions for card in cards]
+def check(jobs: list[tuple[str, str, int]]) -> int:
     with ProcessPoolExecutor(
         min(os.cpu_count() or 1, len(jobs)), multiprocessing.get_context("spawn")
     ) as pool:
-        faults = [
-            fault for found in pool.map(compile_faults, *zip(*jobs, strict=True)) for fault in found
-        ]
-    faults += launch_faults()
+        faults = [*itertools.chain(*pool.map(_checked, *zip(*jobs, strict=True))), *size_faults()]
     print("\n".join(faults) or f"Triton {triton.__version__}: no faults")
     return 1 if faults else 0
-
-
-def print_host_time() -> None:
-    """Both run DenseNet-121's 58 layers one channel wide, so that eager's arithmetic hardly counts."""
-    torch.set_num_threads(1)
-    x = torch.randn(2, 3, 32, 32).contiguous(memory_format=torch.channels_last)
-
-    def train(model: nn.Module, parameters: list[nn.Parameter]) -> None:
-        for parameter in parameters:
-            parameter.grad = None
-        with PRECISIONS["bf16"].autocast("cpu"):
-            y = model(x)
-        y.sum().backward()
-
-    steps = {}
-    for name, cls in (("dense-kernels", dk.DenseNet), ("eager", torchvision.models.DenseNet)):
-        model = cls(1, num_init_features=2, bn_size=1, num_classes=2)
-        steps[name] = functools.partial(train, model, list(model.parameters()))
-    with offline_card(90), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
-        rounds = [
-            {name: timeit.timeit(run, number=1) for name, run in steps.items()} for _ in range(40)
-        ]
-    for name in steps:
-        print(f"{name}: {min(times[name] for times in rounds) * 1e3:.1f} ms")
 
 
 def main() -> int:
@@ -188,19 +209,20 @@ def main() -> int:
     )
     for flag in ("--json", "--check", "--host"):
         parser.add_argument(flag, action="store_true")
-    parser.add_argument(
-        "--precisions", nargs="+", default=["bf16", "fp16", "fp32"], choices=PRECISIONS
-    )
-    parser.add_argument("--cards", nargs="+", type=int, default=list(CARDS), choices=CARDS)
+    usual = "default: every one with --check, and otherwise"
+    parser.add_argument("--models", nargs="+", choices=SHAPES, help=f"{usual} densenet121")
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, help=f"{usual} bf16")
+    parser.add_argument("--cards", nargs="+", type=int, choices=CARDS, help=f"{usual} 90")
     options = parser.parse_args()
+    defaults: Any = (SHAPES, AUTOCAST, CARDS) if options.check else (["densenet121"], ["bf16"], [90])
+    chosen = options.models, options.precisions, options.cards
+    jobs: Any = list(itertools.product(*[a or b for a, b in zip(chosen, defaults, strict=True)]))
     if options.check:
-        return check(options.precisions, options.cards)
-    if options.json:
-        print(json.dumps(summary()))
-    elif options.host:
-        print_host_time()
-    else:
-        print_table()
+        return check(jobs)
+    if options.host:
+        host_time.report()
+    for job in [] if options.host else jobs:
+        print(json.dumps(summary(*job))) if options.json else print_table(*job)
     return 0
 
 

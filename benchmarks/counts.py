@@ -1,31 +1,35 @@
-"""Counts of what a launch moves, multiplies and issues, from its arguments and its binary."""
+"""Counts of what a convolution's launch multiplies and issues, from its arguments and its binary."""
 
 import functools
 import math
 import re
 import subprocess
 import tempfile
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import triton
 
-from .offline import Footprint, Launch
+from .launches import Launch
 
 # An H100 SXM: memory, dense bfloat16 tensor cores, and 4 warp instructions a cycle on 132 SMs.
 BYTES_PER_SECOND = 3.0e12
 FLOPS_PER_SECOND = 800e12
 INSTRUCTIONS_PER_SECOND = 4 * 132 * 1.755e9
 
-HOT_KERNELS = ("conv_forward", "conv_backward")
+CONVOLUTIONS = ("pointwise_forward", "spatial_forward", "walk_forward", "conv_backward")
+
+_PRODUCT = r"\b(HMMA|HGMMA|UTC\w*MMA)"
 
 
 class Code(NamedTuple):
     registers: int
-    spill_bytes: int
+    stack_bytes: int
+    loop_spill_bytes: int  # the stack, if the innermost loop that multiplies uses it
     tensor_cores: bool
-    wide_loads: bool  # every load of a 16-bit matrix is 128 bits wide
-    wide_stores: bool
+    narrow_accesses: int  # loads and stores of under 128 bits in that loop, but for vectors' loads
     depths: tuple[int, ...]  # instructions outside the loops that multiply, within one, and so on
+    epilogue: int  # those of the innermost that a branch skips
 
 
 @functools.cache
@@ -36,85 +40,90 @@ def inspect(binary: Any) -> Code:
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
         text = subprocess.run(command, text=True, capture_output=True, check=True).stdout
     usage = {name: int(value) for name, value in re.findall(r"(REG|STACK):(\d+)", text)}
-    listing = [
-        (int(at, 16), line) for at, line in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", text)
-    ]
-    products = [at for at, line in listing if re.search(r"\b(HMMA|HGMMA|UTC\w*MMA)", line)]
-    loops: dict[int, int] = {}
-    for at, line in listing:
-        if (branch := re.search(r"\bBRA\b.*0x([0-9a-f]+)", line)) and any(
-            int(branch[1], 16) <= product <= at for product in products
-        ):
-            loops[int(branch[1], 16)] = at
-    depths = [0] * (len(loops) + 1)
-    for at, line in listing:
-        depths[sum(first <= at <= last for first, last in loops.items())] += "NOP" not in line
-    loads = [line for _, line in listing if re.search(r"\bLDG", line) and "LDGDEPBAR" not in line]
-    wide = any(".128" in line for line in loads) and not any(
-        re.search(r"\.[US]16", line) for line in loads
-    )
-    return Code(
-        usage["REG"], usage["STACK"], bool(products), wide, "STG.E.128" in text, tuple(depths)
-    )
-
-
-def traffic(launch: Launch) -> int:
-    """Bytes to and from device memory: each tensor once, or twice if it is read and written.
-
-    Programs that share rows have adjacent numbers, so their repeated reads are taken to hit L2.
-    Nothing is taken to stay there between launches.
-    """
-    sizes = {
-        name: value.bytes
-        for name, value in launch.arguments.items()
-        if isinstance(value, Footprint)
+    found = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", text)
+    listing = {int(at, 16): line for at, line in found if "NOP" not in line}
+    products = [at for at, line in listing.items() if re.search(_PRODUCT, line)]
+    branches = {
+        at: int(branch[1], 16)
+        for at, line in listing.items()
+        if (branch := re.search(r"\bBRA\b.*0x([0-9a-f]+)", line))
     }
-    if launch.name == "pack_weights":  # reads float32 through addresses
-        return 3 * sizes["packed"]
-    return sum(sizes.values()) + (sizes["partial"] if launch.arguments.get("ACCUMULATE") else 0)
+    # Waiting for a copy jumps to a stub after the program's end, and back.
+    end = max(at for at, line in listing.items() if "EXIT" in line)
+    loops = {
+        to: at for at, to in branches.items() if at < end and any(to <= p <= at for p in products)
+    }
+    depths = {at: sum(first <= at <= last for first, last in loops.items()) for at in listing}
+    inner = {at: listing[at] for at, depth in depths.items() if depth == max(depths.values()) > 0}
+    skips = [(at, to) for at, to in branches.items() if at in inner and to in inner and at < to]
+    skips = [(at, to) for at, to in skips if not any(at < p < to for p in products)]
+    accesses = [line for line in inner.values() if re.search(r"\b(LDG|STG|LDGSTS)\.", line)]
+    return Code(
+        usage["REG"],
+        usage["STACK"],
+        usage["STACK"] * any(re.search(r"\b(LDL|STL)", line) for line in inner.values()),
+        bool(products),
+        sum(bool(re.search(r"\.[US]16|STG(?!.*\.128)", line)) for line in accesses),
+        tuple(list(depths.values()).count(depth) for depth in range(max(depths.values()) + 1)),
+        sum(any(first < at < last for first, last in skips) for at in inner),
+    )
+
+
+@functools.cache
+def is_serialised(binary: Any) -> bool:
+    """Whether ptxas makes each wgmma wait for the one before. Triton hides its warning."""
+    if "wgmma" not in binary.asm["ptx"]:
+        return False
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(binary.asm["ptx"])
+        command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
+        done = subprocess.run(command, cwd=folder, text=True, capture_output=True, check=True)
+    return bool(re.search(r"C751\d", done.stderr))
+
+
+def _taps(launch: Launch) -> int:
+    a = launch.arguments
+    if launch.name == "spatial_forward":
+        return int(3 * a["side_depth"] * a["side_height"])
+    return int({"pointwise_forward": 1, "walk_forward": 9}.get(launch.name) or a["taps"])
 
 
 def flops(launch: Launch) -> int:
     a = launch.arguments
-    if launch.name not in HOT_KERNELS:
-        return 0
-    taps = a["side_depth"] * a["side_height"] * (a.get("side_width") or 1 + 2 * a["SHIFT"])
-    products = (
-        1
-        if launch.name == "conv_forward"
-        else (a["partial"] is not None) + (a["dweights"] is not None)
-    )
-    return int(2 * products * a["pixels"] * a["inputs"] * a["outputs"] * taps)
+    products = bool(a["partial"]) + bool(a["shares"]) if launch.name == "conv_backward" else 1
+    return int(2 * products * a["pixels"] * a["inputs"] * a["outputs"] * _taps(launch))
 
 
 def roofline_seconds(launch: Launch) -> float:
-    return max(traffic(launch) / BYTES_PER_SECOND, flops(launch) / FLOPS_PER_SECOND)
+    return max(launch.bytes / BYTES_PER_SECOND, flops(launch) / FLOPS_PER_SECOND)
 
 
 def issue_seconds(launch: Launch) -> float:
-    """How long a hot kernel's instructions take to issue, if every scheduler is always busy."""
-    a = launch.arguments
-    rows = a["ROWS"] - 2 * a.get("SHIFT", 0)
-    tiles = a["pixels"] / math.ceil(a["pixels"] / a["run"]) / rows
-    if launch.name == "conv_forward":
-        steps = a["side_depth"] * a["side_height"] * math.ceil(a["inputs"] / a["TERMS"])
+    """How long a convolution's instructions take to issue, if every scheduler is always busy."""
+    a, code = launch.arguments, inspect(launch.binary)
+    steps = math.ceil(a["inputs"] / a["TERMS"])
+    if launch.name == "walk_forward":
+        trips = [a["height"] / math.ceil(a["height"] / a["run"]) + 2]
     else:
-        steps = math.ceil(
-            a["side_depth"] * a["side_height"] * a["side_width"] * a["outputs"] / a["TERMS"]
-        )
-    trips = (1, max(tiles, 1), max(tiles, 1) * steps)
-    per_warp = sum(
-        count * times for count, times in zip(inspect(launch.binary).depths, trips, strict=False)
-    )
-    return float(
-        per_warp * launch.binary.metadata.num_warps * launch.grid[0] / INSTRUCTIONS_PER_SECOND
-    )
+        rows = a["ROWS"] - 2 * (launch.name == "spatial_forward")
+        trips = [math.ceil(a["pixels"] / rows) / math.ceil(a["pixels"] / a["run"])]
+    skipped = 0.0
+    if launch.name == "pointwise_forward":  # one loop, whose epilogue runs once for each tile
+        skipped, trips = code.epilogue * trips[0] * (steps - 1), [trips[0] * steps]
+    elif launch.name == "spatial_forward":
+        trips.append(trips[0] * steps * _taps(launch) / 3)
+    elif launch.name == "conv_backward":
+        trips.append(trips[0] * math.ceil(a["taps"] * a["outputs"] / a["TERMS"]))
+    per_warp = sum(count * n for count, n in zip(code.depths, [1, *trips], strict=False)) - skipped
+    warps = launch.binary.metadata.num_warps * launch.programs
+    return float(per_warp * warps / INSTRUCTIONS_PER_SECOND)
 
 
 def kind(launch: Launch) -> str:
     """A launch's row in a table."""
-    if launch.name not in HOT_KERNELS:
-        return launch.name
+    if launch.name not in CONVOLUTIONS:
+        return "PyTorch's own" if launch.name.startswith("torch") else launch.name
     a = launch.arguments
-    shape = "3x3" if a["side_height"] == 3 else "1x1"
-    return f"{launch.name} {shape}" + (" plain" if a["mean"] is None else "")
+    shape = "stem" if a.get("UNFOLDED") else "3x3" if _taps(launch) > 1 else "1x1"
+    plain = a["mean"] is None and shape != "stem"
+    return f"{shape} {launch.name.rpartition('_')[2]}" + ", no BN" * plain

@@ -4,10 +4,11 @@
 
 It needs torch, Triton, torchvision, pytest and nvcc. Each stage runs in a process of its own and
 saves under DIR as it goes. The first builds the libraries, checks accuracy and times eager.
-`--rehearse` runs the same code on a CPU at toy sizes, with Triton's interpreter.
+`--rehearse` runs the same code on a CPU at toy sizes, on the tests' device.
 """
 
 import argparse
+import contextlib
 import dataclasses
 import functools
 import importlib.util
@@ -25,8 +26,8 @@ sys.path.insert(0, str(ROOT))
 import torch  # noqa: E402
 
 import dense_kernels as dk  # noqa: E402
-from dense_kernels import kernels  # noqa: E402
-from dense_kernels.kernels.trial import TRIALS, disagreements  # noqa: E402
+from benchmarks import launches  # noqa: E402
+from dense_kernels.kernels import devices, native  # noqa: E402
 from dense_kernels.tools import bench, catalog, check, results  # noqa: E402
 from dense_kernels.tools.catalog import Workload  # noqa: E402
 from dense_kernels.tools.contestants import OURS  # noqa: E402
@@ -101,10 +102,6 @@ class Suite:
             print(line, file=summary)
 
     def first(self) -> None:
-        if not self.rehearse:
-            subprocess.run(
-                [sys.executable, "setup.py", "-q", "build_ext", "--inplace"], cwd=ROOT, check=True
-            )
         self.note(f"{results.environment(str(self.device))}\n{check.installation()}")
         if (
             not self.rehearse
@@ -122,7 +119,7 @@ class Suite:
         if files and importlib.util.find_spec("hypothesis") is None:
             self.note(f"{', '.join(files)}: not run, because hypothesis is not installed")
             return
-        selection = [*files, "-k", "triton"] if files else ["tests/kernels/test_gpu.py"]
+        selection = [*files, "-m", "compiled"] if files else ["tests/kernels/test_gpu.py"]
         subprocess.run(
             [sys.executable, "-m", "pytest", "-q", *["--collect-only"] * self.rehearse, *selection],
             cwd=ROOT,
@@ -130,14 +127,16 @@ class Suite:
         )
 
     def small_cases(self) -> None:
-        """What compute-sanitizer watches."""
-        for trial in TRIALS[: 1 if self.rehearse else None]:
-            if faults := disagreements(
-                kernels.backend_class("triton"), self.device, torch.bfloat16, trial
-            ):
-                raise RuntimeError(f"wrong results in {faults}")
-        work = self.sized(dataclasses.replace(TRAINING, model="bc-10-12", batch=3, size=(9, 11)))
-        with dk.use_backend("triton"):  # vetting was just done
+        """What compute-sanitizer watches: the small kernels, and every binary of the targets' models."""
+        if fault := devices.describe(self.device).fault(torch.bfloat16):
+            raise RuntimeError(fault)
+        with dk.use_backend("triton"):  # so a binary that fails is an error
+            for work in map(self.sized, [work for work, *_ in TARGETS.values()]):
+                model, training = work.place(work.build()), work.mode == "train"
+                launches.record(model, work.shape, work.dtypes, training, vet=True)
+            work = self.sized(
+                dataclasses.replace(TRAINING, model="bc-10-12", batch=3, size=(9, 11))
+            )
             work.step(work.place(work.build()), work.input())()
 
     def sanitizer(self, tool: str) -> None:
@@ -208,10 +207,15 @@ class Suite:
                     )
         for name, file in (
             ("kernel-tests", "kernels/test_backends"),
+            ("compiled-tests", "kernels/test_compiled"),
             ("module-tests", "test_modules"),
         ):
             stages[name] = functools.partial(self.tests, f"tests/{file}.py")
         return stages
+
+
+def _rehearsal() -> Any:
+    return importlib.import_module("tests.device").emulated()
 
 
 def main() -> int:
@@ -229,16 +233,18 @@ def main() -> int:
     stages = suite.stages() | {"small-cases": suite.small_cases, "first-steps": suite.first_steps}
     if unknown := set(options.stages) - set(stages):
         parser.error(f"unknown stages: {', '.join(unknown)}")
-    if suite.rehearse:
-        os.environ["TRITON_INTERPRET"] = "1"
-        importlib.import_module("benchmarks.interpreter").install()
-    elif not torch.cuda.is_available():
+    if not suite.rehearse and not torch.cuda.is_available():
         parser.error("there is no CUDA device; --rehearse runs on a CPU")
+    if not options.inside and any(native.library(name).fault for name in ("cpu", "cuda")):
+        subprocess.run(
+            [sys.executable, "setup.py", "-q", "build_ext", "--inplace"], cwd=ROOT, check=True
+        )
     suite.out.mkdir(parents=True, exist_ok=True)
     failed = 0
     for name in options.stages or suite.stages():
         if options.inside:
-            stages[name]()
+            with _rehearsal() if suite.rehearse else contextlib.nullcontext():
+                stages[name]()
             continue
         with (suite.out / f"{name}.log").open("w") as log:
             limited = ["timeout", str(STAGE_SECONDS), *suite.command("--inside", name)]

@@ -1,179 +1,93 @@
-"""Runs a model's real launch code for a card that is not there.
+"""A card that is not there: Triton's real compiler and launcher, over a stand-in for the driver.
 
-Triton compiles what it would for that card, and its driver's launch does nothing. Tensors are on
-the CPU and never touched, so even a batch of 4096 takes no memory.
+Tensors stay on the CPU, and a launch does nothing unless tests/device executes it.
 """
 
 import contextlib
+import ctypes
 import functools
-import math
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+import hashlib
+import os
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
 import triton
-from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
-from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.driver import CudaDriver
 
-import dense_kernels as dk
-from dense_kernels.kernels import tape
-from dense_kernels.kernels.gpu import copies, launch, tiles
-from dense_kernels.tools.precision import Precision
+from dense_kernels.files import replacing
+from dense_kernels.kernels import devices, routes
+from dense_kernels.kernels.gpu import cards
+from dense_kernels.kernels.gpu.cards import Card
 
-# Compute capability: processors, and the most shared memory for one block.
 CARDS = {
-    80: (108, 163 << 10),
-    86: (82, 99 << 10),
-    90: (132, 227 << 10),
-    100: (148, 227 << 10),
-    120: (170, 99 << 10),
+    card.capability: card
+    for card in (
+        Card("V100", 70, 80, 96 << 10),
+        Card("T4", 75, 40, 64 << 10),
+        Card("A100", 80, 108, 163 << 10),
+        Card("RTX 3090", 86, 82, 99 << 10),
+        Card("RTX 4090", 89, 128, 99 << 10),
+        Card("H100", 90, 132, 227 << 10),
+        Card("B200", 100, 148, 227 << 10),
+        Card("RTX 5090", 120, 170, 99 << 10),
+    )
 }
 
 
-class Launch(NamedTuple):
-    name: str
-    grid: tuple[int, ...]
-    arguments: dict[str, Any]  # with a Footprint for each tensor
-    binary: Any = None  # None unless it is a Triton kernel, and was compiled
+def built(name: str, command: list[str], sources: list[Path]) -> Path:
+    """The shared library that `command` makes of the first source. It is kept until one changes."""
+    digest = hashlib.sha256(b"".join([repr(command).encode(), *map(Path.read_bytes, sources)]))
+    path = Path(__file__).parents[1] / "build" / digest.hexdigest()[:16] / name
+    if not path.exists():
+        with replacing(path) as partial:
+            subprocess.run([*command, "-shared", "-fPIC", sources[0], "-o", partial], check=True)
+    return path
 
 
-class Footprint(NamedTuple):
-    bytes: int
+@functools.cache
+def stand_in_driver() -> ctypes.CDLL:
+    if torch.cuda.is_available():  # which PyTorch thus finds out before it could meet the stand-in
+        raise RuntimeError(
+            "this process has a real driver; hide its cards with CUDA_VISIBLE_DEVICES="
+        )
+    source = Path(__file__).with_name("stand_in_driver.c")
+    path = built("libcuda.so.1", ["cc", "-O2", "-Wl,-soname,libcuda.so.1"], [source])
+    with contextlib.suppress(FileExistsError):
+        path.with_name("libcuda.so").symlink_to(path.name)
+    os.environ["TRITON_LIBCUDA_PATH"] = str(path.parent)
+    return ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
 
-    @staticmethod
-    def of(tensor: Tensor) -> "Footprint":
-        if tensor.dim() == 2 and not tensor.is_contiguous():  # memory moves in 32-byte sectors
-            return Footprint(
-                tensor.shape[0] * math.ceil(tensor.shape[1] * tensor.itemsize / 32) * 32
-            )
-        return Footprint(tensor.nbytes)
 
-
-class OfflineDriver:
-    def __init__(self, capability: int) -> None:
-        self.capability = capability
-        self.utils = self
-
-    def get_current_device(self) -> int:
-        return self.capability  # keys Triton's caches, so it must differ by target
-
-    def get_current_stream(self, device: int) -> int:
-        return 0
-
-    def get_current_target(self) -> GPUTarget:
-        return GPUTarget("cuda", self.capability, 32)
-
-    def get_device_properties(self, device: int) -> dict[str, int]:
-        return {"max_shared_mem": 1 << 30}  # the report compares, and names the kernel
-
-    def load_binary(self, *_: object) -> tuple[int, ...]:
-        return 1, 1, 0, 0, 1024
-
-    def unload_module(self, module: int) -> None:
-        pass
-
-    def launcher_cls(self, *_: object) -> Callable[..., None]:
-        return lambda *_: None
+@functools.cache
+def _triton_driver() -> Any:
+    stand_in_driver()
+    return CudaDriver()
 
 
 @contextlib.contextmanager
-def offline_card(capability: int) -> Iterator[None]:
-    """Within this context, models on the CPU make the launches that they would on that card."""
-    triton.runtime.driver.set_active(OfflineDriver(capability))
-    card = tiles.Card(capability, CARDS[capability][0])
+def offline_card(card: Card, number: int = 0, tf32: bool | None = None) -> Iterator[None]:
+    """Within this context, models on the CPU take the route that the fixed rule gives `card`.
+
+    Cards of different `number` share no loaded binary. TF32 follows PyTorch's switches by default.
+    """
+    driver, gpu = _triton_driver(), devices.Gpu(torch.device("cpu"))
+    ctypes.c_int.in_dll(stand_in_driver(), "shared_bytes").value = card.shared_bytes
+    driver.get_current_device = lambda: 1000 * number + card.capability
+    driver.get_current_stream = lambda _: number
+    driver.get_device_capability = lambda _=None: divmod(card.capability, 10)
+    triton.runtime.driver.set_active(driver)
     with (
-        dk.use_backend("triton"),
-        mock.patch.object(tiles, "card_of", lambda _: card),
-        mock.patch.object(launch, "allows_tf32", lambda _: True),
-        mock.patch.object(copies, "available", lambda _: True),
-        mock.patch.object(copies, "submit", lambda *_: None),
+        mock.patch.object(cards, "card_of", lambda _: card),
+        mock.patch.object(
+            cards, "allows_tf32", cards.allows_tf32 if tf32 is None else lambda: tf32
+        ),
+        mock.patch.object(devices, "describe", lambda _: gpu),
+        mock.patch.object(
+            routes, "route_for", lambda device, dtype, _: routes.by_rule(device, dtype)
+        ),
     ):
         yield
-
-
-class _TorchLaunches(TorchDispatchMode):
-    """Notes each PyTorch operator that would launch a kernel, and computes only its shapes."""
-
-    def __init__(self, launches: list[Launch]) -> None:
-        super().__init__()
-        self.launches = launches
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, func.__name__.partition(".")[0]
-        if name in ("_local_scalar_dense", "nonzero", "equal"):
-            raise RuntimeError(f"{name} would make the host wait for the device")
-        if func.is_view or "empty" in name or name == "_unsafe_view":
-            return func(*args, **kwargs)
-        if name.endswith("_"):
-            result = None if name.startswith("_foreach") else args[0]
-        else:
-            meta = tree_map_only(Tensor, functools.partial(_like, device="meta"), args)
-            shapes = func(*meta, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
-            result = tree_map_only(Tensor, functools.partial(_like, device="cpu"), shapes)
-            if name == "convolution":  # cuDNN keeps the input's layout
-                result = torch.empty_like(result, memory_format=torch.channels_last)
-        tensors = [t for t in tree_leaves((args, result)) if isinstance(t, Tensor)]
-        arguments = {str(index): Footprint(t.nbytes) for index, t in enumerate(tensors)}
-        # A foreach launch takes 64 tensors or more; a convolution also changes its weight's layout.
-        count = (
-            math.ceil(len(args[0]) / 64)
-            if name.startswith("_foreach")
-            else 2
-            if "convolution" in name
-            else 1
-        )
-        self.launches += [
-            Launch(f"torch {name}", (1,), arguments if i == 0 else {}) for i in range(count)
-        ]
-        return result
-
-
-def _like(tensor: Tensor, device: str) -> Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
-
-
-def record(
-    model: nn.Module,
-    shape: tuple[int, ...],
-    precision: Precision,
-    training: bool,
-    capability: int,
-    compiled: bool = True,
-) -> list[Launch]:
-    """Every launch of one step on a channels-last input. The model's values become garbage."""
-    launches: list[Launch] = []
-
-    def note(kernel: Any, grid: tuple[int, ...], args: Any, constants: dict[str, Any]) -> Any:
-        binary = kernel.warmup(*args, grid=grid, **constants) if compiled else None
-        named = dict(zip(kernel.arg_names, args, strict=False)) | constants
-        arguments = {k: Footprint.of(v) if isinstance(v, Tensor) else v for k, v in named.items()}
-        launches.append(Launch(kernel.__name__, grid, arguments, binary))
-        return lambda *_: None
-
-    def note_copy(original: Callable[..., None], *args: Any) -> None:
-        arguments = {str(i): Footprint.of(t) for i, t in enumerate(args) if isinstance(t, Tensor)}
-        launches.append(Launch(f"cuda {original.__name__}", (1,), arguments))
-
-    model = model.to(precision.parameters).train(training)
-    model.zero_grad()
-    x = torch.empty(shape, dtype=precision.parameters, memory_format=torch.channels_last)
-    with (
-        offline_card(capability),
-        mock.patch.object(launch, "compiled", note),
-        mock.patch.object(tape, "run", lambda plan, tensors, work: work()),
-        mock.patch.object(copies, "append", functools.partial(note_copy, copies.append)),
-        mock.patch.object(copies, "export", functools.partial(note_copy, copies.export)),
-        mock.patch.object(
-            torch._C, "_len_torch_dispatch_stack", lambda: 0
-        ),  # or nothing would fuse
-        torch.set_grad_enabled(training),
-        _TorchLaunches(launches),
-    ):
-        with precision.autocast("cpu"):
-            y = model(x)
-        if training:
-            torch.autograd.grad(y, list(model.parameters()), torch.empty_like(y))
-    return launches

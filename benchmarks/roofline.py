@@ -2,20 +2,59 @@
 
 import argparse
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks.layers import BLOCKS, layers
-from dense_kernels.kernels import cpu
+from dense_kernels.kernels import cpu, devices
+from dense_kernels.kernels.library import KINDS
+from dense_kernels.kernels.protocol import Grid, Kernels, Window
+from dense_kernels.kernels.samples import Draws, Layer, Sample, sample
 from dense_kernels.tools import bench, catalog, results
 from dense_kernels.tools.precision import PRECISIONS
 
+# Each block's image side, its middle layer's input channels, and its buffer's width.
+BLOCKS = ((56, 160, 256), (28, 320, 512), (14, 640, 1024), (7, 768, 1024))
+
+
+def samples(
+    own: Kernels, device: torch.device, dtype: torch.dtype, batch: int, block: Any
+) -> dict[str, Sample]:
+    """The kernels of one of DenseNet-121's blocks."""
+    side, channels, width = block
+    layer, grid = Layer(batch, side, channels, width + 32 - channels), Grid(batch, (side, side))
+    found = {kind: sample(kind, layer, own, device, dtype) for kind in KINDS if "stem" not in kind}
+    window, values = Window(False, (2, 2), (2, 2), (0, 0)), Draws(device, dtype, grid.pixels)
+    x, norm = values.matrix(width, 32), values.norm(width)
+    y, sink = (
+        values.draw(window.pooled(grid).pixels, width, dtype=dtype),
+        values.sink(norm, 32, False),
+    )
+    return found | {
+        "pool forward": Sample(
+            lambda k: k.pool(x, norm, grid, window, y, None), [], x.nbytes + y.nbytes, 0
+        ),
+        "pool backward": Sample(
+            lambda k: k.pool_backward(x, norm, grid, window, y, None, sink),
+            [],
+            2 * x.nbytes + y.nbytes,
+            0,
+        ),
+    }
+
+
+def step_of(case: Sample, own: Kernels) -> Callable[[], None]:
+    def step() -> None:
+        case.run(own)
+        own.finish()
+
+    return step
+
 
 def seconds(
-    steps: dict[str, Callable[[], object]], device: torch.device, rounds: int = 3
+    steps: Mapping[str, Callable[[], object]], device: torch.device, rounds: int = 3
 ) -> dict[str, float]:
     if device.type == "cuda":
         from triton.testing import do_bench_cudagraph  # which leaves out the host's time
@@ -54,18 +93,21 @@ def measure(
         "|---|--:|--:|--:|--:|--:|--:|"
     )
     for block in blocks:
-        cases = list(layers(device, dtype, batch, block))
-        times = seconds(limits | {case.kernel: case.run for case in cases}, device, rounds)
+        own = devices.describe(device).kernels(device, dtype)
+        cases = samples(own, device, dtype, batch, block)
+        times = seconds(
+            limits | {k: step_of(case, own) for k, case in cases.items()}, device, rounds
+        )
         peak, bandwidth = limit_flops / times["multiply"], limit_bytes / times["copy"]
-        for case in cases:
-            time = times[case.kernel]
+        for kernel, case in cases.items():
+            time = times[kernel]
             roofline = max(case.flops / peak, case.bytes / bandwidth)
             rows.append({
-                "kernel": case.kernel, "side": case.side, "ms": time * 1e3, "gflops": case.flops / time / 1e9,
+                "kernel": kernel, "side": block[0], "ms": time * 1e3, "gflops": case.flops / time / 1e9,
                 "peak_gflops": peak / 1e9, "copy_gb_per_s": bandwidth / 1e9, "share_of_roofline": roofline / time,
             })  # fmt: skip
             print(
-                f"| {case.kernel} | {case.side} | {time * 1e3:.3f} | {case.flops / time / 1e9:.0f} | {peak / 1e9:.0f} "
+                f"| {kernel} | {block[0]} | {time * 1e3:.3f} | {case.flops / time / 1e9:.0f} | {peak / 1e9:.0f} "
                 f"| {case.flops / time / peak:.0%} | {roofline / time:.0%} |",
                 flush=True,
             )

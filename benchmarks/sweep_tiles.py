@@ -13,18 +13,18 @@ from unittest import mock
 
 import torch
 
-from benchmarks.layers import BLOCKS, layers
-from benchmarks.roofline import seconds
+from benchmarks.roofline import BLOCKS, samples, seconds, step_of
 from dense_kernels.errors import LaunchError
-from dense_kernels.kernels.gpu import launch, tiles
+from dense_kernels.kernels.gpu import cards, tiles
+from dense_kernels.kernels.gpu.backend import TritonKernels
 from dense_kernels.kernels.gpu.tiles import Table, Tile
-from dense_kernels.kernels.trial import TRIALS, disagreements
 from dense_kernels.tools.precision import PRECISIONS
 
 # For each field: the kernel that it tiles; and rows, columns, terms, warps and stages to try.
 FIELDS: dict[str, tuple[str, tuple[tuple[int, ...], ...]]] = {
     "pointwise": ("1x1 forward", ((64, 128, 256), (64, 128), (32, 64), (4, 8), (3, 4))),
     "spatial": ("3x3 forward", ((64, 128, 256), (32,), (32, 64, 128), (4, 8), (2, 3))),
+    "walk": ("3x3 forward", ((64, 128), (32,), (128,), (4, 8), (2, 3, 4))),
     "fused_pointwise": ("1x1 backward", ((16, 32, 64), (64, 128), (0, 192), (4, 8), (2, 3))),
     "fused_spatial": ("3x3 backward", ((16, 32, 64), (64, 128), (0, 288), (4, 8), (2, 3))),
 }
@@ -44,29 +44,17 @@ def sweep(
     blocks: Any = BLOCKS[:3],
     most: int = 99,
 ) -> Table:
-    best = tiles.table_for(tiles.card_of(device), dtype)
-    cases = [case for block in blocks for case in layers(device, dtype, batch, block)]
-
-    def large_tiles(device: torch.device, dtype: torch.dtype) -> launch.TritonKernels:
-        backend = launch.TritonKernels(device, dtype)
-        backend.card = backend.card._replace(processors=1)
-        return backend
+    card, own = cards.card_of(device), TritonKernels(device, dtype)
+    best, cases = (
+        tiles.table_for(card, dtype),
+        [samples(own, device, dtype, batch, block) for block in blocks],
+    )
 
     def time_of(table: Table, kernel: str) -> float:
-        with (
-            mock.patch.object(tiles, "table_for", lambda *_: table),
-            mock.patch.object(launch, "_SETTLE_APART", 0),
-        ):
+        steps = {str(index): step_of(each[kernel], own) for index, each in enumerate(cases)}
+        with mock.patch.object(tiles, "table_for", lambda *_: table):
             try:
-                if disagreements(large_tiles, device, dtype, TRIALS["3x3" in kernel]):
-                    return math.inf
-                return sum(
-                    seconds(
-                        {str(case.side): case.run for case in cases if case.kernel == kernel},
-                        device,
-                        1,
-                    ).values()
-                )
+                return sum(seconds(steps, device, 1).values())
             except LaunchError:
                 return math.inf
 
@@ -81,7 +69,7 @@ def sweep(
                 flush=True,
             )
         best = min(times, key=times.__getitem__)
-    print(f"\n# For compute capability {tiles.card_of(device).capability} in {dtype}:\n{best}")
+    print(f"\n# For compute capability {card.capability} in {dtype}:\n{best}")
     return best
 
 

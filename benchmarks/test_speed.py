@@ -7,7 +7,8 @@ import pytest
 from torchvision.models import densenet
 
 import dense_kernels as dk
-from benchmarks.layers import BLOCKS, layers
+from benchmarks.roofline import BLOCKS, samples, step_of
+from dense_kernels.kernels import devices
 from dense_kernels.tools import bench, catalog
 from dense_kernels.tools.catalog import Workload
 from dense_kernels.tools.contestants import CONTESTANTS, OURS, Field
@@ -34,12 +35,10 @@ def measure(benchmark: Any, group: str, step: Any) -> None:
 @each_block
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_kernel(benchmark: Any, precision: str, block: tuple[int, int, int], kernel: str) -> None:
-    case = next(
-        case
-        for case in layers(DEVICE, PRECISIONS[precision].compute, BATCH, block)
-        if case.kernel == kernel
-    )
-    measure(benchmark, f"{kernel}, {precision}", case.run)
+    dtype = PRECISIONS[precision].compute
+    own = devices.describe(DEVICE).kernels(DEVICE, dtype)
+    case = samples(own, DEVICE, dtype, BATCH, block)[kernel]
+    measure(benchmark, f"{kernel}, {precision}", step_of(case, own))
 
 
 @each_block

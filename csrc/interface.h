@@ -157,6 +157,19 @@ struct PoolBackwardCall {
   Sink sink;
 };
 
+struct ActivateCall {
+  Host host;
+  Index rows;
+  Matrix x;
+  Norm norm;
+  Matrix out;
+};
+
+struct ActivateBackwardCall {
+  ActivateCall forward;  // `out` holds the gradient at first
+  Sink sink;
+};
+
 struct SettleCall {
   Host host;
   Index rows;
@@ -178,6 +191,8 @@ enum Operation : Index {
   kEnterBackward,
   kPool,
   kPoolBackward,
+  kActivate,
+  kActivateBackward,
   kSettle,
   kSpin
 };

@@ -108,9 +108,8 @@ class _Append(torch.autograd.Function):
                 backend.append(features, out, None)
                 return []
 
-            kernels.run(
-                kernels.choose(device, dtype), device, dtype, write, "append", [features, out]
-            )
+            name, _ = kernels.choose(device, dtype)
+            kernels.run(name, device, dtype, write, "append", [features, out])
         return as_features(matrix[:, :end], Grid.of(features))
 
     @staticmethod

@@ -239,7 +239,7 @@ class Reader:
             tuple([tuple([each.unit for each in chain]) for chain in chains]),
             tuple([each.unit for each in tail]),
             window,
-            self.options(group)._replace(prepend=layers.prepend, recompute=layers.memory_efficient),
+            self.options(group, layers.memory_efficient)._replace(prepend=layers.prepend),
             self.entry,
         )
         masks = []
@@ -252,7 +252,7 @@ class Reader:
         call = Call.of(stage, self.grid, self.x.shape[1], [each.running for each in found])
         return Match(call, masks, tail[-1].end if tail else 0)
 
-    def options(self, group: Any = None) -> Options:
+    def options(self, group: Any = None, recompute: bool = False) -> Options:
         x = self.x
         if x.dtype not in _FLOATS or x.dtype not in (self.dtype, torch.float32):
             raise Ineligible(f"the input is {x.dtype} and the convolutions run in {self.dtype}")
@@ -261,8 +261,11 @@ class Reader:
         if self.grid.pixels >= _MAX_PIXELS:
             raise Ineligible(f"the batch has {_MAX_PIXELS} pixels or more")
         # A rank with an empty batch must still take part in every exchange.
-        backend = kernels.choose(self.device, self.dtype) if x.numel() else "reference"
-        return Options(backend, self.dtype, group=group)
+        backend, reason = kernels.choose(self.device, self.dtype)
+        if backend == "stock" and not recompute:
+            raise Ineligible(reason)
+        backend = "reference" if backend == "stock" or not x.numel() else backend
+        return Options(backend, self.dtype, recompute=recompute, group=group)
 
     def _tail(self, steps: Sequence[Step], channels: int) -> tuple[list[_Found], Window | None]:
         first = self._activation(steps, 0, channels)

@@ -9,8 +9,12 @@ class CheckpointError(RuntimeError):
     """A checkpoint cannot be read, or does not fit the model."""
 
 
-class LaunchError(RuntimeError):
-    """A Triton kernel could not be compiled or launched."""
+class NoKernelError(RuntimeError):
+    """A device has no fused kernel for this convolution. Nothing has been written."""
+
+
+class LaunchError(NoKernelError):
+    """A Triton kernel could not be compiled, or disagrees with the reference."""
 
 
 class SlowPathWarning(UserWarning):
@@ -18,4 +22,4 @@ class SlowPathWarning(UserWarning):
 
 
 class BackendWarning(UserWarning):
-    """The fast kernels are unusable here, so the plain PyTorch ones run."""
+    """The fast kernels are unusable here, so slower ones or the stock modules run."""

@@ -16,11 +16,11 @@ class BlockPath(NamedTuple):
     name: str
     fused: bool
     backend: str | None
-    reason: str  # why it is not fused
+    reason: str  # why it is not fused, or why not all of its convolutions are our own
 
     def __str__(self) -> str:
         path = (
-            f"fused, on the {self.backend} backend"
+            f"fused, on the {self.backend} backend" + f" ({self.reason})" * bool(self.reason)
             if self.fused
             else f"module by module: {self.reason}"
         )

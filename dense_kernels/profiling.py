@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from . import memo
+from . import kernels, memo
 from .autograd import run_stage
 from .preserving import preserved
+from .validation import compute_dtype
 
 _BACKWARD = "dense_kernels: backward"
 
@@ -184,6 +185,15 @@ def profile_memory(model: nn.Module, example_input: Any) -> MemoryProfile:
     try:
         if not model.training:
             model.train()
+        # The first use of a device allocates for its trials, and on a card so does each shape's.
+        kernels.backend_for(device, compute_dtype(inputs[0]))
+        if device.type != "cpu":
+            with preserved(model):
+                step()
+            savers.by_address.clear()
+            for tensor in inputs:
+                tensor.grad = None
+            memo.forget(model)
         with preserved(model):
             events = _allocations(step, device)
             gradients = _storages(

@@ -51,13 +51,20 @@ def run_block(block: Dense, x: Tensor) -> Tensor | None:
     if (obstacle := eligibility.obstacle(x)) is not None:
         paths.report(block, None, obstacle.reason, warn=not obstacle.expected)
         return None
+    backend, reason = _choice(x)
     try:
+        if backend == "stock" and not block._layers().memory_efficient:
+            raise Ineligible(reason)
         run = _read(block, [block], 0, x)
     except Ineligible as ineligible:
-        paths.report(block, None, ineligible.args[0], warn=x.numel() > 0)
+        paths.report(block, None, ineligible.args[0], warn=x.numel() > 0 and backend != "stock")
         return None
-    paths.report(block, run.backend)
+    paths.report(block, run.backend, reason)
     return _execute(run, x, looks_channels_last(x))
+
+
+def _choice(x: Tensor) -> tuple[str, str]:
+    return kernels.choose(x.device, validation.compute_dtype(x))
 
 
 def looks_channels_last(x: Tensor) -> bool:
@@ -133,7 +140,11 @@ def _may_fuse(steps: Sequence[Step]) -> bool:
 
 
 def _feeds_stage(steps: Sequence[Step], x: Tensor) -> bool:
-    return _may_fuse(steps) and eligibility.obstacle(x) is None and x.dim() in _CHANNELS_LAST
+    return _may_fuse(steps) and _has_kernels(x) and x.dim() in _CHANNELS_LAST
+
+
+def _has_kernels(x: Tensor) -> bool:
+    return eligibility.obstacle(x) is None and _choice(x)[0] != "stock"
 
 
 def _weight_is_channels_last(weight: Tensor) -> bool:
@@ -155,25 +166,23 @@ def _contiguous(gradient: Tensor | None) -> Tensor | None:
 
 def _match(owner: nn.Module, steps: Sequence[Step], at: int, x: Tensor) -> _Run | None:
     start = at + (type(steps[at]) in leaves.CONVS)
-    if not _may_fuse(steps[start:]) or eligibility.obstacle(x) is not None:
+    if not _may_fuse(steps[start:]) or not _has_kernels(x):
         return None
     try:
         run = _read(owner, steps, at, x)
     except Ineligible:
         return None
     for block in run.blocks:
-        paths.report(steps[at + block], run.backend)  # type: ignore[arg-type]
+        paths.report(steps[at + block], run.backend, _choice(x)[1])  # type: ignore[arg-type]
     return run
 
 
 def _read(owner: nn.Module, steps: Sequence[Step], at: int, x: Tensor) -> _Run:
     """The stages that start at `steps[at]`."""
     dtype = validation.compute_dtype(x)
-    backend = kernels.choose(x.device, dtype)
+    backend, _ = _choice(x)
     steps = steps[at:]
     enters = type(steps[0]) in leaves.CONVS
-    if enters and not kernels.enters(backend):
-        raise Ineligible("this backend leaves the first convolution to PyTorch")
     if torch.compiler.is_compiling():
         match, blocks, _ = _read_stage(steps, x)
         return _Run([match], match.length, blocks, None)

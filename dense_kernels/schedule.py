@@ -309,6 +309,7 @@ class _Backward(_Pass):
         self.spare.clear()
         if entry_needed:
             self.gradients[-1] = self.entry_gradient(saved.image)
+        self.kernels.finish()
 
         gradients = [
             g if wanted else None for g, wanted in zip(self.gradients, needed, strict=True)
@@ -408,6 +409,7 @@ class _Backward(_Pass):
         weight, window = self.stage.entry
         found = torch.empty_like(channels_last(weight))
         self.kernels.enter_backward(image, window, self.buffer_gradient(self.columns.input), found)
+        self.kernels.finish()
         return torch.empty_like(weight).copy_(found)
 
     def input_gradient(self) -> Tensor:

@@ -1,5 +1,6 @@
 """Small models with stock twins, and assertions that apply the accuracy rule."""
 
+import contextlib
 import copy
 import os
 import subprocess
@@ -12,10 +13,21 @@ from torchvision.models import densenet
 import dense_kernels as dk
 from dense_kernels.tools import accuracy
 from dense_kernels.tools.precision import PRECISIONS
+from tests.device import emulated
 
 ROOT = Path(__file__).resolve().parents[1]
 SMALL = {"growth_rate": 8, "block_config": (2, 2), "num_init_features": 16, "num_classes": 5}
 FP32, BF16 = PRECISIONS["fp32"], PRECISIONS["bf16"]
+
+
+@contextlib.contextmanager
+def card(capability=90):
+    """The machine's own card or, without one, the test device as this one. Gives the device."""
+    if torch.cuda.is_available():
+        yield torch.device("cuda", 0)
+    else:
+        with emulated(capability):
+            yield torch.device("cpu")
 
 
 def twins(kind="built", **options):
@@ -80,12 +92,11 @@ def is_fused(model, x):
 
 
 def python(*arguments, cwd=ROOT, check=True, **environment):
-    """Runs Python in a process of its own, where Triton compiles unless told otherwise."""
-    inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    """Runs Python in a process of its own."""
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         cwd=cwd,
-        env=inherited | environment,
+        env=os.environ | environment,
         text=True,
         capture_output=True,
     )

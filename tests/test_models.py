@@ -93,7 +93,7 @@ def test_three_steps_of_a_small_model(device, precision):
 
 @pytest.mark.parametrize(
     ("device", "precision"),
-    [("reference", FP32), ("cpu", FP32), ("cpu", BF16)],
+    [("reference", FP32), ("cpu", FP32), ("cpu", BF16), ("library", FP32), ("library", BF16)],
     indirect=["device"],
 )
 def test_three_steps_of_densenet121_tensor_by_tensor(device, precision):

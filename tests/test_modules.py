@@ -38,7 +38,6 @@ def test_a_block_is_accurate_in_every_precision(device, precision):
         (2, 20, 4, 5),
         precision,
         device,
-        seeds=range(1 if dk.backend_for(device)[0] == "triton" else 3),
     )
 
 
@@ -63,7 +62,6 @@ def test_each_module_is_accurate(device, precision, make, shape):
         shape,
         precision,
         device,
-        seeds=range(1 if dk.backend_for(device)[0] == "triton" else 3),
         last=precision == BF16,
     )
 
@@ -146,12 +144,13 @@ def random_model(seed):
     ("device", "precision", "seed"),
     [("reference", FLOAT64, seed) for seed in range(25)]
     + [("cpu", FP32, seed) for seed in range(25)]
+    + [("library", FP32, seed) for seed in range(10)]
     + [("triton", FP32, seed) for seed in range(2)],
     indirect=["device"],
 )
 def test_random_models_modes_and_frozen_subsets(device, precision, seed):
     # A BN over a handful of values has a heavy-tailed error, for stock modules too.
-    seeds = range({"reference": 1, "cpu": 15, "triton": 5}[dk.backend_for(device)[0]])
+    seeds = range({"reference": 1, "triton": 5}.get(dk.backend_for(device)[0], 15))
     assert_accurate(*random_model(seed), precision, device, last=seed % 2 == 1, seeds=seeds)
 
 

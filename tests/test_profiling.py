@@ -23,7 +23,7 @@ def test_densenet121_memory_per_extra_image(precision, efficient, megabytes):
     )
 
 
-@pytest.mark.parametrize("device", ["reference", "cpu"], indirect=True)
+@pytest.mark.parametrize("device", ["reference", "cpu", "library"], indirect=True)
 @pytest.mark.parametrize("efficient", [False, True])
 def test_memory_is_linear_in_depth(device, efficient):
     shallow, deep = (

@@ -7,17 +7,17 @@ import re
 import pytest
 import torch
 
-import dense_kernels as dk
 from benchmarks import sweep_tiles
 from dense_kernels.kernels.gpu.tiles import Table
+from tests.device import emulated
 from tests.support import ROOT, python
 
 # A module may import from its own entry and from those before it.
 LAYERS = [
-    "errors", "extras", "preserving", "kernels", "stage", "exchange", "schedule", "passes", "replay", "running",
-    "operators", "autograd", "structure", "leaves", "validation", "memo", "paths", "eligibility", "checkpointing",
-    "runner", "functional", "concat_buffer", "modules", "weights", "models", "convert", "explaining", "profiling",
-    "__init__", "tools", "__main__",
+    "errors", "extras", "files", "preserving", "kernels", "stage", "exchange", "schedule", "passes", "replay",
+    "running", "operators", "autograd", "structure", "leaves", "validation", "memo", "paths", "eligibility",
+    "checkpointing", "runner", "functional", "concat_buffer", "modules", "weights", "models", "convert",
+    "explaining", "profiling", "__init__", "tools", "__main__",
 ]  # fmt: skip
 
 
@@ -74,7 +74,8 @@ def test_the_compile_report_for_densenet121():
     assert f"{report['traffic_mb_per_image']:.0f} MB" in (ROOT / "docs/gpu.md").read_text()
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="a card runs the real thing")
+@pytest.mark.compiled
+@pytest.mark.emulated
 def test_the_gpu_suite_and_the_tile_sweep_rehearse(tmp_path):
     stages = ["first", "roofline", "small-cases", "first-steps", "train-256-compile-graph"]
     python("benchmarks/gpu_suite.py", "--rehearse", "--inside", "--out", tmp_path, *stages)
@@ -82,7 +83,7 @@ def test_the_gpu_suite_and_the_tile_sweep_rehearse(tmp_path):
         "(target 3x)" in (tmp_path / "summary.txt").read_text()
         and (tmp_path / "roofline.json").exists()
     )
-    with dk.use_backend("triton"):
+    with emulated():
         assert isinstance(
             sweep_tiles.sweep(
                 torch.device("cpu"), torch.bfloat16, ["spatial"], 1, [(4, 16, 16)], most=1

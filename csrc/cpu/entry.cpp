@@ -12,21 +12,6 @@ DK_EXPORT const char* dk_source_hash() { return DK_SOURCE_HASH; }
 
 DK_EXPORT void dk_set_parallel_for(dk::ParallelFor function) { dk::parallel_for = function; }
 
-// 0: baseline, 1: AVX2, 2: AVX-512, 3: AVX-512 with bfloat16.
-DK_EXPORT dk::Index dk_best_level() {
-#if defined(__x86_64__)
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
-  if (!__builtin_cpu_supports("bmi") || !__builtin_cpu_supports("popcnt")) return 0;
-  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
-      !__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512dq")) {
-    return 1;
-  }
-  return __builtin_cpu_supports("avx512bf16") ? 3 : 2;
-#else
-  return 0;
-#endif
-}
-
 // The bfloat16 build leaves such calls to the one below it, which halves its time to compile.
 [[maybe_unused]] static bool multiplies_floats(dk::Operation operation, const void* call) {
   if (operation != dk::kConv && operation != dk::kConvBackward && operation != dk::kEnter &&
@@ -38,6 +23,7 @@ DK_EXPORT dk::Index dk_best_level() {
   return !start.bfloat16_operands;
 }
 
+// The levels are 0: baseline, 1: AVX2, 2: AVX-512, 3: AVX-512 with bfloat16.
 DK_EXPORT dk::Index dk_run([[maybe_unused]] dk::Index level, dk::Operation operation,
                            const void* call) {
 #if defined(__x86_64__)

@@ -1,4 +1,5 @@
 // Built once for each instruction set, with DK_RUN naming that build's function.
+#include "activate.h"
 #include "conv_backward.h"
 #include "conv_forward.h"
 #include "layout.h"
@@ -141,6 +142,10 @@ Index DK_RUN(Operation operation, const void* call) {
       return pool(unpack<PoolCall>(call));
     case kPoolBackward:
       return pool_backward(unpack<PoolBackwardCall>(call));
+    case kActivate:
+      return activate(unpack<ActivateCall>(call));
+    case kActivateBackward:
+      return activate_backward(unpack<ActivateBackwardCall>(call));
     case kSpin:
       return spin(unpack<SpinCall>(call));
     case kSettle:

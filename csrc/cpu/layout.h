@@ -21,6 +21,9 @@ inline Index append(const AppendCall& call) {
   const Index channels = call.out.columns, stride = scratch_stride(channels);
   // Planar features are read a channel at a time, and short runs of one would defeat prefetching.
   const bool planar = features.pixel_stride == 1 && features.channel_stride != 1;
+  const bool is_matrix =
+      features.channel_stride == 1 && features.dtype == call.out.dtype &&
+      (features.batch == 1 || features.batch_stride == features.pixels * features.pixel_stride);
   const Index height = planar ? greater(32, lesser(kMostRows, 65536 / stride)) : 32;
   const Split split(call.host.threads, features.batch * features.pixels, 1, 0, 0);
   Arena arena(call.host);
@@ -34,6 +37,15 @@ inline Index append(const AppendCall& call) {
     tallies[task].clear({0, channels});
     for (Index first = rows.first, count; first < rows.last; first += count) {
       count = lesser(height, rows.last - first);
+      if (is_matrix) {
+        const Matrix from{features.data, features.pixel_stride, channels, features.dtype};
+        for (Index row = first + height; row < first + 2 * height; ++row) prefetch_row(from, row);
+        typed(from.data, from.dtype, [&]<class T>(T* data) {
+          tallies[task].write(MatrixRows<T>{data, from.stride, first, count}, {0, channels},
+                              static_cast<T*>(call.out.data), call.out.stride, call.moments.mean);
+        });
+        continue;
+      }
       typed(features.data, features.dtype, [&](auto* data) {
         for (Index done = 0, run; done < count; done += run) {  // a run stays within one image
           const Index image = (first + done) / features.pixels,

@@ -89,8 +89,25 @@ struct Tile {
   const Index* pixels;
   Index rows, first;
 
-  DK_INLINE Vec at(Index row, Index column) const {
+  DK_INLINE Index pixel(Index row) const { return pixels[row]; }
+  DK_INLINE Vec at(Index row, Index column, auto) const {
     return load(data + row * stride + (column - first));
+  }
+  DK_INLINE void replace(Index, Index, auto, Vec) const {}
+};
+
+// Consecutive rows of a matrix, read where they lie as if they were a Tile.
+template <class T>
+struct MatrixRows {
+  T* data;
+  Index stride, first, rows;
+
+  DK_INLINE Index pixel(Index row) const { return first + row; }
+  DK_INLINE Vec at(Index row, Index column, auto count) const {
+    return load(data + pixel(row) * stride + column, count);
+  }
+  DK_INLINE void replace(Index row, Index column, auto count, Vec value) const {
+    store(data + pixel(row) * stride + column, value, count);
   }
 };
 
@@ -110,13 +127,16 @@ class Tally {
 
   // Stores the tile's columns into `out`, if that has data, and counts the values as stored.
   void write(const Tile& tile, Range columns, const Matrix& out, bool counted) {
-    typed(out.data, out.dtype, [&](auto* to) {
-      for_groups(columns.first, columns.last, [&](auto group) {
-        if (counted)
-          write_group<true>(tile, group, to, out.stride);
-        else
-          write_group<false>(tile, group, to, out.stride);
-      });
+    typed(out.data, out.dtype, [&](auto* to) { write(tile, columns, to, out.stride, counted); });
+  }
+
+  template <class Rows, class T>
+  void write(const Rows& tile, Range columns, T* to, Index stride, bool counted) {
+    for_groups(columns.first, columns.last, [&](auto group) {
+      if (counted)
+        write_group<true>(tile, group, to, stride);
+      else
+        write_group<false>(tile, group, to, stride);
     });
   }
 
@@ -140,23 +160,23 @@ class Tally {
   }
 
  private:
-  template <bool Counted, class Columns, class T>
-  DK_NOINLINE void write_group(const Tile tile, const Columns group, T* to, Index stride) {
+  template <bool Counted, class Rows, class Columns, class T>
+  DK_NOINLINE void write_group(const Rows tile, const Columns group, T* to, Index stride) {
     Doubles pivot[group.kSize], sum[group.kSize] = {}, squares[group.kSize] = {};
     // For values with half their digits, floats are exact enough around the tile's own first row.
     constexpr bool kNarrow = sizeof(T) < sizeof(float);
     Vec near[group.kSize], near_sum[group.kSize] = {}, near_squares[group.kSize] = {};
-    group.each([&](int v, Index c, auto) DK_LAMBDA {
-      near[v] = Format<T>::widen(Format<T>::narrow(tile.at(0, c)));
+    group.each([&](int v, Index c, auto n) DK_LAMBDA {
+      near[v] = Format<T>::widen(Format<T>::narrow(tile.at(0, c, n)));
       if (Counted && counts_[c / kLanes] == 0)
         pivot[v] = widened(near[v]);
       else if (Counted)
         pivot[v] = pivot_[c / kLanes], sum[v] = sum_[c / kLanes], squares[v] = squares_[c / kLanes];
     });
     for (Index row = 0; row < tile.rows; ++row) {
-      const Index offset = tile.pixels[row] * stride;
+      const Index offset = tile.pixel(row) * stride;
       group.each([&](int v, Index c, auto n) DK_LAMBDA {
-        const auto stored = Format<T>::narrow(tile.at(row, c));
+        const auto stored = Format<T>::narrow(tile.at(row, c, n));
         if (to) write_lanes(to + offset + c, stored, n);
         if constexpr (Counted && kNarrow) {
           const Vec deviation = Format<T>::widen(stored) - near[v];
@@ -200,7 +220,9 @@ class Drain {
 
   void clear() { std::memset(sums_, 0, 2 * padded_ * sizeof(double)); }
 
-  void write(const Tile& tile, Range columns, const Matrix& x, const Activation& activation,
+  // It offers the tile each activation in its gradient's place.
+  template <class Rows = Tile>
+  void write(const Rows& tile, Range columns, const Matrix& x, const Activation& activation,
              const Sink& sink) {
     typed(x.data, x.dtype, [&]<class T>(T* values) {
       for_groups(columns.first, columns.last, [&](auto group) {
@@ -231,26 +253,30 @@ class Drain {
   }
 
  private:
-  template <class Columns, class T>
-  DK_NOINLINE void write_group(const Tile tile, const Columns group, const T* x, Index x_stride,
+  template <class Rows, class Columns, class T>
+  DK_NOINLINE void write_group(const Rows tile, const Columns group, const T* x, Index x_stride,
                                T* partial, Index stride, bool accumulate,
                                const Activation activation) {
     Affine affine[group.kSize];
     Vec sum[group.kSize] = {}, moment[group.kSize] = {};
     group.each([&](int v, Index c, auto) DK_LAMBDA { affine[v] = activation.at(c); });
     for (Index row = 0; row < tile.rows; ++row) {
-      const T* values = x + tile.pixels[row] * x_stride;
-      T* to = partial + tile.pixels[row] * stride;
+      const T* values = x + tile.pixel(row) * x_stride;
+      T* to = partial + tile.pixel(row) * stride;
       Vec g[group.kSize];
-      group.each([&](int v, Index c, auto) DK_LAMBDA { g[v] = tile.at(row, c); });
+      group.each([&](int v, Index c, auto n) DK_LAMBDA { g[v] = tile.at(row, c, n); });
       if (activation.present()) {
         group.each([&](int v, Index c, auto n) DK_LAMBDA {
-          const Vec value = load(values + c, n);
-          g[v] = affine[v](value) <= 0 ? Vec{} : g[v];
+          const Vec value = load(values + c, n), before_relu = affine[v](value);
+          tile.replace(row, c, n, relu(before_relu));
+          g[v] = before_relu <= 0 ? Vec{} : g[v];
           sum[v] += g[v];
           moment[v] = multiply_add(g[v], value - affine[v].mean, moment[v]);
           g[v] *= affine[v].scale;
         });
+      } else {
+        group.each([&](int, Index c, auto n)
+                       DK_LAMBDA { tile.replace(row, c, n, load(values + c, n)); });
       }
       if (accumulate)
         group.each([&](int v, Index c, auto n) DK_LAMBDA { g[v] += load(to + c, n); });
@@ -303,6 +329,8 @@ inline Index settle(const SettleCall& call) {
     typed(call.gradient.partial.data, call.gradient.partial.dtype, [&](auto* partial) {
       typed(call.out.data, call.out.dtype, [&](auto* out) {
         for (Index row = rows.first; row < rows.last; row += 16) {
+          for (Index next = row + 16; next < row + 32; ++next)
+            prefetch_row(call.gradient.partial, next), prefetch_row(call.gradient.values, next);
           settle_rows<false>(partial, call.gradient, {row, lesser(row + 16, rows.last)},
                              out + row * call.out.stride, call.out.stride);
         }

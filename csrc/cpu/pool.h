@@ -120,13 +120,6 @@ inline Index pool(const PoolCall& call) {
   return 0;
 }
 
-DK_INLINE void prefetch_row(const Matrix& matrix, Index row) {
-  const char* first =
-      static_cast<const char*>(matrix.data) + row * matrix.stride * size_of(matrix.dtype);
-  for (Index at = 0; at < matrix.columns * size_of(matrix.dtype); at += 64)
-    __builtin_prefetch(first + at, 0, 2);
-}
-
 inline Index pool_backward(const PoolBackwardCall& backward) {
   constexpr Index kRows = 32;
   const PoolCall& call = backward.forward;

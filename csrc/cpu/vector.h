@@ -82,6 +82,8 @@ DK_INLINE Doubles widened(Vec v) {
 #elif defined(__AVX2__)
   return {
       {_mm256_cvtps_pd(_mm256_castps256_ps128(v)), _mm256_cvtps_pd(_mm256_extractf128_ps(v, 1))}};
+#elif defined(__x86_64__)
+  return {{_mm_cvtps_pd(v), _mm_cvtps_pd(_mm_movehl_ps(v, v))}};
 #else
   return {{Doubles::Half{v[0], v[1]}, Doubles::Half{v[2], v[3]}}};
 #endif
@@ -95,6 +97,10 @@ DK_INLINE double lane(const Doubles* all, Index at) {
 DK_INLINE Vec relu(Vec x) {
 #if defined(__AVX512F__)
   return _mm512_max_ps(Vec{}, x);
+#elif defined(__AVX2__)
+  return _mm256_max_ps(Vec{}, x);
+#elif defined(__x86_64__)
+  return _mm_max_ps(Vec{}, x);
 #else
   return x < 0 ? Vec{} : x;
 #endif
@@ -183,6 +189,14 @@ DK_INLINE Ints zero_extend(Bytes v) {
 #endif
 }
 
+DK_INLINE Shorts upper_halves(Bits v) {
+#if defined(__x86_64__) && !defined(__AVX2__)
+  return (Shorts)_mm_cvtsi128_si64(_mm_packs_epi32((__m128i)((Ints)v >> 16), __m128i{}));
+#else
+  return __builtin_convertvector(v >> 16, Shorts);
+#endif
+}
+
 // How a storage type converts to and from floats, rounding to nearest even.
 template <class T>
 struct Format;
@@ -197,13 +211,19 @@ struct Format<float> {
 template <>
 struct Format<Bfloat16> {
   using Packed = Shorts;
-  static DK_INLINE Vec widen(Shorts v) { return (Vec)(zero_extend(v) << 16); }
+  static DK_INLINE Vec widen(Shorts v) {
+#if defined(__x86_64__) && !defined(__AVX2__)
+    return (Vec)_mm_unpacklo_epi16(__m128i{}, _mm_cvtsi64_si128((long long)v));
+#else
+    return (Vec)(zero_extend(v) << 16);
+#endif
+  }
   static DK_INLINE Shorts narrow(Vec v) {
 #if defined(__AVX512BF16__)
     return (Shorts)_mm512_cvtneps_pbh(v);
 #else
-    const Bits bits = (Bits)v, rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-    return __builtin_convertvector(v == v ? rounded : Bits{} + 0x7fc0, Shorts);
+    const Bits bits = (Bits)v, rounded = bits + 0x7fff + ((bits >> 16) & 1);
+    return upper_halves(rounded | (Bits)(v != v));
 #endif
   }
 };
@@ -311,6 +331,12 @@ DK_INLINE void typed(const void* data, Dtype dtype, Body body) {
 }
 
 constexpr Index size_of(Dtype dtype) { return dtype == kFloat32 ? 4 : 2; }
+
+DK_INLINE void prefetch_row(const Matrix& matrix, Index row) {
+  const Index size = size_of(matrix.dtype);
+  for (Index at = 0; at < matrix.columns * size; at += 64)
+    prefetch(std::uintptr_t(matrix.data) + row * matrix.stride * size + at);
+}
 
 template <class T>
 DK_INLINE Vec gather(const T* from, Index stride, int count) {

@@ -17,18 +17,16 @@ struct Copy {
   Features features;
   Matrix matrix;  // of the features' dtype
   Index rows_per_block;
-  float* partials;  // append: null, or [blocks of rows][mean, sum of squared deviations][columns]
 };
 
 struct Share {
-  Index first_channel, run, first_row, last_row;
+  Index first_channel, first_row, last_row;
 
   __device__ explicit Share(const Copy& copy) {
     const Index across = (copy.matrix.columns + kTile - 1) / kTile,
                 rows = copy.features.batch * copy.features.pixels;
     first_channel = blockIdx.x % across * kTile;
-    run = blockIdx.x / across;
-    first_row = run * copy.rows_per_block;
+    first_row = blockIdx.x / across * copy.rows_per_block;
     last_row = first_row + copy.rows_per_block < rows ? first_row + copy.rows_per_block : rows;
   }
 };
@@ -57,42 +55,20 @@ __device__ void for_features(const Copy& copy, const Share& share, Index row, Mo
 template <class T>
 __global__ void __launch_bounds__(kTile* kWarps) append_kernel(const Copy copy) {
   __shared__ float tile[kTile][kTile + 1];  // the extra column spreads a column over the banks
-  __shared__ float sums[2][kWarps][kTile];
   const Share share(copy);
   const T* features = static_cast<const T*>(copy.features.data);
   const Index channel = share.first_channel + threadIdx.x;
-  const bool active = channel < copy.matrix.columns;
-  // Deviations from a rough mean: plain squares would drown a small spread in a large mean.
-  float pivot = 0, sum = 0, squares = 0;
   for (Index row = share.first_row; row < share.last_row; row += kTile) {
     for_features(copy, share, row,
                  [&](int r, int c, Index at) { tile[r][c] = float(features[at]); });
     __syncthreads();
-    if (active && row == share.first_row) {
-      const int rows = share.last_row - row < kTile ? int(share.last_row - row) : kTile;
-      for (int r = 0; r < rows; ++r) pivot += tile[r][threadIdx.x] / float(rows);
-    }
-    for (int r = threadIdx.y; active && r < kTile && row + r < share.last_row; r += kWarps) {
-      const float value = tile[r][threadIdx.x];
-      static_cast<T*>(copy.matrix.data)[(row + r) * copy.matrix.stride + channel] = T(value);
-      sum += value - pivot;
-      squares += (value - pivot) * (value - pivot);
+    for (int r = threadIdx.y;
+         channel < copy.matrix.columns && r < kTile && row + r < share.last_row; r += kWarps) {
+      static_cast<T*>(copy.matrix.data)[(row + r) * copy.matrix.stride + channel] =
+          T(tile[r][threadIdx.x]);
     }
     __syncthreads();
   }
-  if (!copy.partials) return;
-  sums[0][threadIdx.y][threadIdx.x] = sum;
-  sums[1][threadIdx.y][threadIdx.x] = squares;
-  __syncthreads();
-  if (threadIdx.y > 0 || !active) return;
-  for (int warp = 1; warp < kWarps; ++warp) {
-    sum += sums[0][warp][threadIdx.x];
-    squares += sums[1][warp][threadIdx.x];
-  }
-  const float shift = sum / float(share.last_row - share.first_row);
-  float* out = copy.partials + 2 * share.run * copy.matrix.columns + channel;
-  out[0] = pivot + shift;
-  out[copy.matrix.columns] = squares - sum * shift;
 }
 
 template <class T>

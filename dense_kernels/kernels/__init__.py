@@ -1,24 +1,23 @@
-"""The backends, and which one a device gets."""
+"""The backends, and running a pass on the one that a device gets."""
 
 import contextlib
 import os
-import warnings
 from collections.abc import Callable, Hashable, Iterator
 
 import torch
 
-from ..errors import BackendWarning, LaunchError
-from . import native, tape
-from .cpu import CpuKernels
+from ..errors import LaunchError
+from . import devices, native, routes, tape
+from .library import KINDS, LibraryKernels
 from .protocol import Kernels
 from .reference import ReferenceKernels
+from .routes import Route
 from .shapes import ShapeKernels
 from .tape import Tensors
 
-BACKENDS = ("cpu", "triton", "reference")
+BACKENDS = ("cpu", "triton", "library", "reference")
 
 _forced = os.environ.get("DENSE_KERNELS_BACKEND") or None
-_verdicts: dict[tuple[torch.device, torch.dtype], tuple[str, str]] = {}
 
 
 @contextlib.contextmanager
@@ -38,59 +37,57 @@ def _require_known(name: str | None) -> None:
         raise ValueError(f"expected a backend from {', '.join(BACKENDS)}, got {name!r}")
 
 
-def backend_for(device: torch.device | str, dtype: torch.dtype = torch.float32) -> tuple[str, str]:
-    """The backend that convolutions of `dtype` get on `device` and, if it is not the fast one, why."""
-    device = torch.device(device)
+def _named(name: str, device: torch.device) -> Route:
+    if name == "library":
+        return Route(devices.describe(device).name, KINDS, "it was asked for")
+    return Route(name, (), "it was asked for")
+
+
+def _route(device: torch.device, dtype: torch.dtype, compiling: bool = False) -> Route:
     if dtype not in native.DTYPES:
-        return "reference", f"only it computes in {dtype}"
+        return Route("reference", (), f"only it computes in {dtype}")
     if _forced is not None:
         _require_known(_forced)
-        return _forced, "it was asked for"
+        return _named(_forced, device)
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
-    if (verdict := _verdicts.get((device, dtype))) is not None:
-        return verdict
-    if device.type == "cpu":
-        name, fault = "cpu", native.library("cpu").fault
-    elif device.type != "cuda":
-        return "reference", f"there are no kernels for {device.type}"
-    elif torch.cuda.is_current_stream_capturing():
-        return "reference", "the kernels cannot be tested during graph capture; warm up first"
-    else:
-        from .gpu.vetting import find_fault
-
-        name, fault = "triton", find_fault(device, dtype)
-    if fault:
-        _demote(device, dtype, fault)
-    return _verdicts.setdefault((device, dtype), (name, ""))
+    return routes.route_for(device, dtype, compiling)
 
 
-def _demote(device: torch.device, dtype: torch.dtype, fault: str) -> None:
-    _verdicts[device, dtype] = ("reference", fault)
-    message = f"{device} uses the slower reference backend for {dtype}: {fault}"
-    warnings.warn(message, BackendWarning, stacklevel=3)
+def backend_for(device: torch.device | str, dtype: torch.dtype = torch.float32) -> tuple[str, str]:
+    """The backend that convolutions of `dtype` get on `device` and, unless all are fused, why.
+
+    It is "stock" where the stock modules run.
+    """
+    route = _route(torch.device(device), dtype)
+    return route.name, route.reason
 
 
-def choose(device: torch.device, dtype: torch.dtype) -> str:
-    return backend_for(device, dtype)[0]
+def choose(device: torch.device, dtype: torch.dtype) -> tuple[str, str]:
+    """`backend_for`, as `torch.compile` can trace it."""
+    return _constant_choice(device, dtype, torch.compiler.is_compiling())
 
 
-def enters(name: str) -> bool:
-    return backend_class(name).enters
+def _constant_choice(device: torch.device, dtype: torch.dtype, compiling: bool) -> tuple[str, str]:
+    route = _route(device, dtype, compiling)
+    return route.name, route.reason
 
 
 # What torch.compiler.assume_constant_result does, without importing the compiler.
-choose._dynamo_marked_constant = enters._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_constant_choice._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def backend_class(name: str) -> type[Kernels]:
-    if name == "triton":
-        from .gpu.launch import TritonKernels
-
-        return TritonKernels
-    if name == "cpu":
-        return CpuKernels
-    return ShapeKernels if name == "shapes" else ReferenceKernels
+def backend(name: str, device: torch.device, dtype: torch.dtype) -> Kernels:
+    """The kernels for one pass."""
+    if name in ("shapes", "reference", "stock"):
+        return (ShapeKernels if name == "shapes" else ReferenceKernels)(device, dtype)
+    if (route := _route(device, dtype)).name != name:  # as in backward, after `use_backend`
+        route = _named(name, device)
+    description = devices.describe(device)
+    if route.backend != description.name:
+        raise RuntimeError(f"the {name} backend cannot run on {device}")
+    own = description.kernels(device, dtype)
+    return LibraryKernels(own, dtype, route.library, strict=_forced is not None)
 
 
 def run(
@@ -104,23 +101,18 @@ def run(
     """Runs one pass with the backend's kernels, and their device current.
 
     With a `plan`, the pass may be played back from a tape; see `tape.run`. A pass writes only
-    tensors of its own, so if a Triton kernel will not compile, the reference can start it again.
+    tensors of its own, so if a small kernel will not compile, the reference can start it again.
     """
-
-    def attempt() -> Tensors:
-        backend = backend_class(name)(device, dtype)
-        if plan is None or backend.settings is None:
-            return work(backend)
-        return tape.run((plan, device, backend.settings), tensors, lambda: work(backend))
-
-    if name != "triton":
-        return attempt()
-    with torch.cuda.device(device if device.type == "cuda" else -1):
+    if name == "shapes":
+        return work(backend(name, device, dtype))
+    with devices.current(device):
+        kernels = backend(name, device, dtype)
         try:
-            if _forced or _verdicts.get((device, dtype), (name,))[0] == name:
-                return attempt()
+            if plan is None or kernels.settings is None:
+                return work(kernels)
+            return tape.run((plan, device, kernels.settings), tensors, lambda: work(kernels))
         except LaunchError as error:
             if _forced:
                 raise
-            _demote(device, dtype, f"a Triton kernel failed: {error}")
+            routes.withdraw(device, dtype, f"a Triton kernel failed: {error}")
         return work(ReferenceKernels(device, dtype))

@@ -2,10 +2,11 @@
 
 import ctypes
 import functools
+import itertools
 import os
 import struct
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,14 @@ from .native import DTYPES, matrix, optional
 from .playback import Address
 from .protocol import Gradient, Grid, Moments, Norm, Sink, Window, three_axes
 
-LEVELS = ("baseline", "avx2", "avx512", "avx512_bf16")
+# Each level, and the features that it needs beyond those of the one before.
+_FEATURES = {
+    "baseline": (),
+    "avx2": ("avx2", "fma3", "f16c", "bmi", "popcnt"),
+    "avx512": ("avx512_f", "avx512_bw", "avx512_vl", "avx512_dq"),
+    "avx512_bf16": ("avx512_bf16",),
+}
+LEVELS = tuple(_FEATURES)
 _HUGE_PAGE = 2 << 20
 _CACHE_PER_THREAD = 4 << 20
 
@@ -33,6 +41,8 @@ _LAYOUTS = {
         native.ENTER_BACKWARD: f"q{_MATRIX}{_NORM}54q",
         native.POOL: f"{_MATRIX}{_NORM}19q",
         native.POOL_BACKWARD: f"{_MATRIX}{_NORM}29q",
+        native.ACTIVATE: f"q{_MATRIX}{_NORM}4q",
+        native.ACTIVATE_BACKWARD: f"q{_MATRIX}{_NORM}14q",
         native.SETTLE: "16q",
         native.SPIN: "q",
     }.items()
@@ -45,7 +55,7 @@ def _library() -> Any:
     if handle is None:
         raise RuntimeError(f"the cpu backend is not available: {fault}")
     handle.dk_set_parallel_for(ctypes.CDLL(torch._C.__file__).torch_parallel_for)
-    handle.dk_best_level.restype = handle.dk_run.restype = ctypes.c_int64
+    handle.dk_run.restype = ctypes.c_int64
     handle.dk_run.argtypes = (ctypes.c_int64, ctypes.c_int64, ctypes.c_char_p)
     handle.dk_prefer_huge_pages.argtypes = (ctypes.c_void_p, ctypes.c_int64)
     handle.dk_run_all.argtypes = (ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p)
@@ -76,7 +86,14 @@ _submit = _Submit()
 
 @functools.cache
 def supported_levels() -> tuple[str, ...]:
-    return LEVELS[: _library().dk_best_level() + 1]
+    chip = torch.cpu.get_capabilities()
+    return tuple(itertools.takewhile(lambda level: all(map(chip.get, _FEATURES[level])), LEVELS))
+
+
+def has_matrix_units(dtype: torch.dtype) -> bool:
+    """Whether the chip multiplies `dtype` in units that oneDNN uses and our kernels do not."""
+    units = {torch.bfloat16: ("amx_bf16", "bf16"), torch.float16: ("amx_fp16",)}
+    return any(map(torch.cpu.get_capabilities().get, units.get(dtype, ())))
 
 
 def current_level() -> str:
@@ -156,12 +173,9 @@ def _image(image: Tensor, window: Window) -> tuple[object, ...]:
 class CpuKernels:
     """See `Kernels`."""
 
-    activates_outputs: ClassVar[bool] = False  # it activates each row once as it is
-    enters: ClassVar[bool] = True
+    activates_outputs = False  # it activates each row once as it is
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        if device.type != "cpu":
-            raise RuntimeError(f"the cpu backend cannot run on {device}")
         self._device = device
         self._level = LEVELS.index(current_level())
         self._threads = torch.get_num_threads()
@@ -264,5 +278,16 @@ class CpuKernels:
     ) -> None:
         self._run(native.POOL_BACKWARD, *_pooling(x, norm, grid, window, dy, argmax), *_sink(sink))
 
+    def activate(self, x: Tensor, norm: Norm | None, out: Tensor) -> None:
+        self._run(native.ACTIVATE, len(x), *matrix(x), *_norm(norm), *matrix(out))
+
+    def activate_backward(self, x: Tensor, norm: Norm | None, g: Tensor, sink: Sink) -> None:
+        self._run(
+            native.ACTIVATE_BACKWARD, len(x), *matrix(x), *_norm(norm), *matrix(g), *_sink(sink)
+        )
+
     def settle(self, gradient: Gradient, out: Tensor) -> None:
         self._run(native.SETTLE, len(out), *_gradient(gradient), *matrix(out))
+
+    def finish(self) -> None:
+        pass

@@ -13,7 +13,7 @@ from .sources import source_hash
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 APPEND, EXPORT, CONV, CONV_BACKWARD, ENTER, ENTER_BACKWARD = range(6)
-POOL, POOL_BACKWARD, SETTLE, SPIN = range(6, 10)
+POOL, POOL_BACKWARD, ACTIVATE, ACTIVATE_BACKWARD, SETTLE, SPIN = range(6, 12)
 
 _REBUILD = "reinstall dense-kernels, with `pip install -e .` in a checkout"
 
@@ -40,6 +40,11 @@ def library(name: str) -> Library:
     if handle.dk_source_hash().decode() != (source_hash() or record.SOURCE_HASH):
         return Library(None, f"the {name} library was built from other sources; {_REBUILD}")
     return Library(handle)
+
+
+def source_hash_of(name: str) -> str:
+    handle = library(name).handle
+    return "" if handle is None else str(handle.dk_source_hash().decode())
 
 
 def matrix(x: Tensor) -> tuple[object, ...]:

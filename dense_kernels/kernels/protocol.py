@@ -7,7 +7,7 @@ one entry for each column of the matrix that it travels with.
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import ClassVar, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -111,11 +111,8 @@ class Kernels(Protocol):
     A `Sink`'s matrix has the dtype of the kernel's `x`. Moments are those of the values as stored.
     """
 
-    activates_outputs: ClassVar[bool]
+    activates_outputs: bool
     """Whether `conv` takes `then`, and gains by it."""
-
-    enters: ClassVar[bool]
-    """Whether a model's first convolution should run through `enter`, rather than as a module."""
 
     cache_bytes: int | None
     """If it gains by taking a batch in parts: the size of a buffer that stays in its cache."""
@@ -155,7 +152,7 @@ class Kernels(Protocol):
         then: Norm | None = None,
         rough: bool = False,
     ) -> None:
-        """`out = then(conv(norm(x), weight))`.
+        """`out = then(conv(norm(x), weight))`. It takes `moments` or `then`, never both.
 
         A `rough` x is a bottleneck, and already carries a convolution's rounding errors. The
         accuracy rule then leaves room for an algorithm that rounds more.
@@ -202,8 +199,17 @@ class Kernels(Protocol):
     ) -> None:
         """The backward pass of `pool`. It never accumulates."""
 
+    def activate(self, x: Tensor, norm: Norm | None, out: Tensor) -> None:
+        """`out = norm(x)`. With `activate_backward`, it lets a library do the multiplying."""
+
+    def activate_backward(self, x: Tensor, norm: Norm | None, g: Tensor, sink: Sink) -> None:
+        """Takes `g`, the gradient of `norm(x)`, into the sink, and leaves `norm(x)` in its place."""
+
     def settle(self, gradient: Gradient, out: Tensor) -> None:
         """`out = partial - offset - (values - mean) * slope`; `out` may be `partial`."""
+
+    def finish(self) -> None:
+        """Completes the weights' gradients, which may have been put off until now."""
 
 
 def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -214,6 +220,12 @@ def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
 def three_axes(values: Sequence[int], fill: int = 1) -> tuple[int, ...]:
     """Per-axis values as (depth, height, width)."""
     return (fill,) * (3 - len(values)) + tuple(values)
+
+
+def same_size(weight: Tensor) -> Window:
+    """The window of a convolution of stride 1 that keeps the size."""
+    sides = tuple(weight.shape[2:])
+    return Window(False, sides, (1,) * len(sides), tuple(side // 2 for side in sides))
 
 
 def as_features(matrix: Tensor, grid: Grid) -> Tensor:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from .protocol import (
     Sink,
     Window,
     as_features,
+    same_size,
     statistics_dtype,
 )
 
@@ -65,11 +66,10 @@ def _drain(g: Tensor, x: Tensor, activated: Tensor, norm: Norm | None, sink: Sin
         sink.partial.copy_(g)
 
 
-def _conv_geometry(weight: Tensor, window: Window | None = None) -> tuple[Any, ...]:
+def conv_geometry(window: Window) -> tuple[Any, ...]:
     """Stride, padding, dilation, transposed, output padding and groups."""
-    ones = [1] * (weight.dim() - 2)
-    stride, padding = window[2:] if window else (ones, [side // 2 for side in weight.shape[2:]])
-    return stride, padding, ones, False, [0] * len(ones), 1
+    axes = len(window.size)
+    return window.stride, window.padding, [1] * axes, False, [0] * axes, 1
 
 
 def _padding(window: Window) -> list[int]:
@@ -95,8 +95,7 @@ def _tiles(features: Tensor, window: Window, pooled: Grid) -> Tensor:
 class ReferenceKernels:
     """See `Kernels`."""
 
-    activates_outputs: ClassVar[bool] = True
-    enters: ClassVar[bool] = True
+    activates_outputs = True
     cache_bytes: int | None = None
     settings: Hashable | None = None
 
@@ -129,10 +128,10 @@ class ReferenceKernels:
         out.var.copy_(shifted.sub_(rest).square_().mean(0))
         out.mean.copy_(rough + rest)
 
-    def _convolved(self, x: Tensor, weight: Tensor, window: Window | None = None) -> Tensor:
+    def _convolved(self, x: Tensor, weight: Tensor, window: Window) -> Tensor:
         x, weight = x.to(self.dtype), weight.to(self.dtype)
         with torch.autocast(self.device.type, enabled=False):
-            return _rows(torch.convolution(x, weight, None, *_conv_geometry(weight, window)))
+            return _rows(torch.convolution(x, weight, None, *conv_geometry(window)))
 
     def conv(
         self,
@@ -145,7 +144,7 @@ class ReferenceKernels:
         then: Norm | None = None,
         rough: bool = False,
     ) -> None:
-        y = self._convolved(as_features(_activate(x, norm), grid), weight)
+        y = self._convolved(as_features(_activate(x, norm), grid), weight, same_size(weight))
         out.copy_(_activate(y, then))
         if moments is not None:
             self.moments(out, moments)
@@ -167,7 +166,7 @@ class ReferenceKernels:
             as_features(activated.to(self.dtype), grid),
             weight.to(self.dtype),
             None,
-            *_conv_geometry(weight),
+            *conv_geometry(same_size(weight)),
             [True, dweight is not None, False],
         )
         if dweight is not None:
@@ -187,7 +186,7 @@ class ReferenceKernels:
             image.to(self.dtype),
             torch.empty_like(dweight, dtype=self.dtype),
             None,
-            *_conv_geometry(dweight, window),
+            *conv_geometry(window),
             [False, True, False],
         )
         dweight.copy_(found)
@@ -238,5 +237,16 @@ class ReferenceKernels:
             g = pad(g, [-side for side in _padding(window)])
         _drain(_rows(g), x, activated, norm, sink)
 
+    def activate(self, x: Tensor, norm: Norm | None, out: Tensor) -> None:
+        out.copy_(_activate(x, norm))
+
+    def activate_backward(self, x: Tensor, norm: Norm | None, g: Tensor, sink: Sink) -> None:
+        activated = _activate(x, norm)
+        _drain(g, x, activated, norm, sink)
+        g.copy_(activated)
+
     def settle(self, gradient: Gradient, out: Tensor) -> None:
         out.copy_(_settled(gradient))
+
+    def finish(self) -> None:
+        pass

@@ -5,17 +5,19 @@ compute. A tape holds the outcome: allocations, kernel calls with addresses as o
 odd PyTorch operator. It holds no tensor and no value of one.
 """
 
+import contextlib
 import dataclasses
 import functools
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from . import locks
 from .forms import same_forms
 from .playback import Step, Tape, View
 
@@ -35,6 +37,25 @@ def call(function: Callable[..., Any], *args: object) -> Any:
     if not result and (recorder := getattr(_local, "recorder", None)) is not None:
         recorder.note_call(function, args)
     return result
+
+
+def compute(function: Callable[..., Tensor | None], *args: object) -> Any:
+    """Calls a function of tensors as one step. It returns a new contiguous tensor, or nothing."""
+    with unrecorded():
+        result = function(*args)
+    if (recorder := getattr(_local, "recorder", None)) is not None:
+        recorder.note(function, args, False, result)
+    return result
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """What runs within this context is left off the tape."""
+    recorder, _local.recorder = getattr(_local, "recorder", None), None
+    try:
+        yield
+    finally:
+        _local.recorder = recorder
 
 
 def _address(tensor: Tensor) -> int:
@@ -105,6 +126,8 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        if getattr(_local, "recorder", None) is not self:
+            return result
         if not isinstance(result, Tensor):
             self.faithful &= func.is_view
         elif "empty" in func.__name__:
@@ -136,7 +159,7 @@ class _Pass:
 
 
 _passes: OrderedDict[Hashable, deque[_Pass]] = OrderedDict()
-_lock = threading.Lock()
+_lock = locks.fork_safe()
 
 
 def run(plan: Hashable, tensors: Tensors, work: Callable[[], Tensors]) -> Tensors:
@@ -164,11 +187,17 @@ def run(plan: Hashable, tensors: Tensors, work: Callable[[], Tensors]) -> Tensor
             alike.appendleft(_Pass(same_forms(inputs)))
     if seen is None or seen.recorded:
         return seen.tape.play(inputs, addresses) if seen and seen.tape else work()
+    outputs, seen.tape = record(inputs, work)
+    seen.recorded = True
+    return outputs
+
+
+def record(inputs: list[Tensor], work: Callable[[], Tensors]) -> tuple[Tensors, Tape | None]:
+    """`work()`, and its tape if it has a faithful one."""
     _local.recorder = recorder = _Recorder(inputs)
     try:
         with recorder:
             outputs = work()
     finally:
         _local.recorder = None
-    seen.tape, seen.recorded = recorder.finish(outputs), True
-    return outputs
+    return outputs, recorder.finish(outputs)

@@ -36,7 +36,7 @@ class Trial(NamedTuple):
     grid: Grid
     inputs: int
     outputs: int
-    sides: tuple[int, ...]
+    sides: tuple[int, ...]  # with none, only the kernels that multiply nothing run
     window: Window | None = None
     norm: bool = True
     accumulate: bool = True
@@ -59,21 +59,63 @@ TRIALS = (
     Trial(_GRID, 72, 256, (1, 1), norm=False, accumulate=False, corrected=False),
     Trial(_GRID, 3, 64, (), entry=Window(False, (7, 7), (2, 2), (3, 3))),
 )
+SMALL_KERNELS = Trial(_GRID, 160, 32, (), Window(True, (3, 3), (2, 2), (1, 1)))
 
 
-class _Run:
-    def __init__(
-        self, kernels: Kernels, device: torch.device, dtype: torch.dtype, trial: Trial
-    ) -> None:
-        self.kernels, self.device, self.dtype, self.trial = kernels, device, dtype, trial
-        self.wide = statistics_dtype(dtype)
-        self.buffer_dtype = self.wide if trial.float32_buffer else dtype
+class Values:
+    """Draws exact values, and keeps the tensors that are to be compared."""
+
+    def __init__(self, device: torch.device, wide: torch.dtype) -> None:
+        self.device, self.wide = device, wide
         self.generator = torch.Generator().manual_seed(0)
         self.results: dict[str, Tensor] = {}
 
     def draw(self, *shape: int, most: int = 2, dtype: torch.dtype | None = None) -> Tensor:
         values = torch.randint(-most, most + 1, shape, generator=self.generator, device="cpu")
         return values.to(self.device, dtype or self.wide)
+
+    def norm(self, columns: int) -> Norm:
+        var = torch.full((columns,), 0.75, dtype=self.wide, device=self.device)
+        return Norm(
+            self.draw(columns),
+            var,
+            self.draw(columns, most=1),
+            self.draw(columns, most=1) + 0.5,
+            0.25,
+        )
+
+    def moments_error(self, name: str, x: Tensor, moments: Moments) -> None:
+        """Moments are those of the values as stored, so they are judged against those."""
+        var, mean = torch.var_mean(x.to(self.wide), 0, correction=0)
+        scale = var.max() + mean.square().max() + 1
+        self.results[name] = (
+            torch.stack([(moments.mean - mean) / scale.sqrt(), (moments.var - var) / scale]) + 1
+        )
+
+    def disagreements(
+        self, exact: "Values", dtype: torch.dtype, rows: int, least: float = 0
+    ) -> list[str]:
+        """The results that differ by more than their own rounding, or by more than `least`."""
+        # Sums in float32 round once for each term, by a random walk.
+        walk, faults = torch.finfo(torch.float32).eps * math.sqrt(rows), []
+        for name, result in self.results.items():
+            value, expected = result.cpu().double(), exact.results[name]
+            rounding = (
+                walk if name.endswith("moments") else max(torch.finfo(dtype).eps, walk, least)
+            )
+            bound = _ROUNDINGS * rounding * max(float(expected.nan_to_num().abs().max()), 1)
+            if not torch.allclose(value, expected, rtol=0, atol=bound, equal_nan=True):
+                faults.append(name)
+        return faults
+
+
+class _Run(Values):
+    def __init__(
+        self, kernels: Kernels, device: torch.device, dtype: torch.dtype, trial: Trial
+    ) -> None:
+        super().__init__(device, statistics_dtype(dtype))
+        self.kernels, self.dtype, self.trial = kernels, dtype, trial
+        self.buffer_dtype = self.wide if trial.float32_buffer else dtype
 
     def matrix(
         self, name: str, rows: int, columns: int, dtype: torch.dtype, filled: bool
@@ -90,16 +132,6 @@ class _Run:
 
     def vectors(self, columns: int, *names: str) -> list[Tensor]:
         return [self.matrix(name, 1, columns, self.wide, False)[0] for name in names]
-
-    def norm(self, columns: int) -> Norm:
-        var = torch.full((columns,), 0.75, dtype=self.wide, device=self.device)
-        return Norm(
-            self.draw(columns),
-            var,
-            self.draw(columns, most=1),
-            self.draw(columns, most=1) + 0.5,
-            0.25,
-        )
 
     def sink(self, name: str, x: Tensor, norm: Norm | None, accumulate: bool) -> Sink:
         rows, columns = x.shape
@@ -119,14 +151,6 @@ class _Run:
     def laid_out(self, tensor: Tensor) -> Tensor:
         return channels_last(tensor) if self.trial.channels_last else tensor
 
-    def moments_error(self, name: str, x: Tensor, moments: Moments) -> None:
-        """Moments are those of the values as stored, so they are judged against those."""
-        var, mean = torch.var_mean(x.to(self.wide), 0, correction=0)
-        scale = var.max() + mean.square().max() + 1
-        self.results[name] = (
-            torch.stack([(moments.mean - mean) / scale.sqrt(), (moments.var - var) / scale]) + 1
-        )
-
     def gradient(self, name: str, rows: int) -> Gradient:
         outputs = self.trial.outputs
         partial = self.matrix(f"{name} dy", rows, outputs, self.buffer_dtype, True)
@@ -139,15 +163,19 @@ class _Run:
     def moments(self, columns: int) -> Moments:
         return Moments(self.draw(columns), self.draw(columns))
 
-    def all(self) -> dict[str, Tensor]:
+    def all(self) -> Values:
         if self.trial.entry is not None:
             self.entry(self.trial.entry)
-            return self.results
+            self.kernels.finish()
+            return self
         x = self.copies()
-        self.convolution(x)
+        self.activation(x)
+        if self.trial.sides:
+            self.convolution(x)
         if self.trial.window is not None:
             self.pooling(x, self.trial.window)
-        return self.results
+        self.kernels.finish()
+        return self
 
     def copies(self) -> Tensor:
         grid, inputs, dtype = self.trial.grid, self.trial.inputs, self.buffer_dtype
@@ -161,6 +189,16 @@ class _Run:
         self.results["export"] = x.new_full(features.shape, math.nan)
         self.kernels.export(x, self.results["export"])
         return x
+
+    def activation(self, x: Tensor) -> None:
+        rows, inputs = x.shape
+        norm = self.norm(inputs) if self.trial.norm else None
+        self.kernels.activate(x, norm, self.matrix("activate", rows, inputs, self.dtype, False))
+        g = self.matrix("activate_backward", rows, inputs, self.dtype, True)
+        sink = self.sink("activate_backward", x, norm, self.trial.accumulate)
+        self.kernels.activate_backward(x, norm, g, sink)
+        settled = self.matrix("settle", rows, self.trial.outputs, self.dtype, False)
+        self.kernels.settle(self.gradient("settle", rows), settled)
 
     def convolution(self, x: Tensor) -> None:
         trial, kernels = self.trial, self.kernels
@@ -179,7 +217,6 @@ class _Run:
             kernels.conv(x, norm, weight, grid, activated, None, then)
 
         dy = self.gradient("conv", grid.pixels)
-        kernels.settle(dy, self.matrix("settle", grid.pixels, outputs, self.dtype, False))
         dweight = torch.full_like(original, math.nan) if trial.dweight else None
         sink = self.sink("conv_backward", x, norm, trial.accumulate)
         kernels.conv_backward(x, norm, weight, grid, dy, sink, dweight, trial.rough)
@@ -210,21 +247,19 @@ class _Run:
 
 @torch.no_grad()
 def disagreements(
-    backend: Backend, device: torch.device, dtype: torch.dtype, trial: Trial
+    backend: Backend, device: torch.device, dtype: torch.dtype, trial: Trial, least: float = 0
 ) -> list[str]:
-    """The results in which `backend` differs from the reference."""
-    cpu, kernels = torch.device("cpu"), backend(device, dtype)
-    if trial.entry is not None and not kernels.enters:
-        return []
-    found = _Run(kernels, device, dtype, trial).all()
+    """The results in which `backend` differs from the reference. `least` is a rounding to allow."""
+    cpu = torch.device("cpu")
+    found = _Run(backend(device, dtype), device, dtype, trial).all()
     exact = _Run(ReferenceKernels(cpu, torch.float64), cpu, torch.float64, trial).all()
-    faults = []
-    for name, result in found.items():
-        value, expected = result.cpu().double(), exact[name]
-        # Sums in float32 round once for each term, by a random walk.
-        walk = torch.finfo(torch.float32).eps * math.sqrt(trial.grid.pixels)
-        rounding = walk if name.endswith("moments") else max(torch.finfo(dtype).eps, walk)
-        bound = _ROUNDINGS * rounding * max(float(expected.nan_to_num().abs().max()), 1)
-        if not torch.allclose(value, expected, rtol=0, atol=bound, equal_nan=True):
-            faults.append(name)
-    return faults
+    return found.disagreements(exact, dtype, trial.grid.pixels, least)
+
+
+def faults_of(backend: Backend, device: torch.device, dtype: torch.dtype) -> list[str]:
+    """The disagreements in all `TRIALS`, of a backend whose products may be a library's.
+
+    A library may take a Fourier transform, which rounds even exact inputs.
+    """
+    least = torch.finfo(torch.float16).eps if device.type == "cuda" else 0
+    return [f for trial in TRIALS for f in disagreements(backend, device, dtype, trial, least)]

@@ -11,9 +11,10 @@ import dense_kernels as dk
 
 from .. import kernels
 from ..kernels import cpu, native, trial
+from ..kernels.devices import current
 from ..kernels.gpu import copies
 from . import accuracy, catalog
-from .precision import PRECISIONS
+from .precision import AUTOCAST, PRECISIONS
 
 
 class Outcome(NamedTuple):
@@ -34,11 +35,15 @@ def devices() -> list[torch.device]:
 def installation() -> dict[str, str]:
     found = {f"{name} library": native.library(name).fault or "built" for name in ("cpu", "cuda")}
     for device in devices():
-        backend, reason = dk.backend_for(device)
-        notes = [cpu.current_level() if backend == "cpu" else reason]
-        if backend == "triton" and copies.fault(device):
-            notes.append(f"PyTorch does the copies, because {copies.fault(device)}")
-        found[f"backend for {device}"] = ", ".join(filter(None, [backend, *notes]))
+        for name in AUTOCAST:
+            backend, reason = dk.backend_for(device, PRECISIONS[name].compute)
+            notes = [backend, reason]
+            if backend != "stock" and device.type == "cpu":
+                notes.insert(1, cpu.current_level())
+            elif backend != "stock" and copies.fault(device):
+                notes.append(f"PyTorch does the planar copies, because {copies.fault(device)}")
+            label = f"backend for {device}" + ("" if name == "fp32" else f" in {name}")
+            found[label] = ", ".join(filter(None, notes))
     if not torch.cuda.is_available():
         found["backend for cuda"] = "none: there is no CUDA device"
     return found
@@ -72,7 +77,7 @@ def outcomes(
     model: str | None,
     announce: Callable[[str], None],
     where: Sequence[torch.device] = (),
-    precisions: Sequence[str] = ("fp32", "bf16", "fp16"),
+    precisions: Sequence[str] = AUTOCAST,
 ) -> Iterator[Outcome]:
     subjects = dict(_SUBJECTS)
     if model is not None:
@@ -89,12 +94,11 @@ def outcomes(
         for name in precisions:
             outcome, precision = functools.partial(Outcome, str(device), name), PRECISIONS[name]
             announce(f"{device}, {name}: kernels")
-            backend = kernels.backend_class(dk.backend_for(device, precision.compute)[0])
-            faults = [
-                f
-                for each in trial.TRIALS
-                for f in trial.disagreements(backend, device, precision.compute, each)
-            ]
+            chosen, _ = dk.backend_for(device, precision.compute)
+            with current(device):
+                faults = trial.faults_of(
+                    functools.partial(kernels.backend, chosen), device, precision.compute
+                )
             yield outcome(
                 "kernels, on exact inputs",
                 not faults,

@@ -16,9 +16,10 @@ from rich.text import Text
 
 import dense_kernels as dk
 
-from . import bench, catalog, check, contestants, data, memory, plots, results, tables, train
+from ..kernels import verdicts
+from . import bench, catalog, check, contestants, data, memory, plots, results, tables, train, tune
 from .catalog import Workload
-from .precision import PRECISIONS
+from .precision import AUTOCAST, PRECISIONS
 
 app = typer.Typer(
     add_completion=False,
@@ -202,6 +203,40 @@ def check_command(
     if failed := sum(not outcome.passed for outcome in outcomes):
         raise ValueError(f"{failed} of {len(outcomes)} checks failed")
     print(f"all {len(outcomes)} checks passed")
+
+
+@app.command("tune")
+def tune_command(
+    device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. [default: each]")] = None,
+    precision: Annotated[
+        str | None, typer.Option(help="fp32, bf16 or fp16. [default: each]")
+    ] = None,
+) -> None:
+    """Time our convolutions against the library's again, and keep the faster."""
+    names = AUTOCAST if precision is None else [catalog.choose("precision", precision, PRECISIONS)]
+    for place in check.devices() if device is None else [catalog.find_device(device)]:
+        for name in names:
+            title, rows = tune.run(place, name)
+            headers = ("convolution", "fused, ms", "library, ms", "choice")
+            Console().print(tables.table(title, headers, rows) if rows else Text(title))
+    print(f"the verdicts are kept in {verdicts.folder()}")
+
+
+@app.command("explain")
+def explain_command(
+    model: Model = "densenet121",
+    batch: Batch = 2,
+    size: Size = None,
+    dims: Dims = None,
+    channels: Channels = 3,
+    precision: Precision = "fp32",
+    device: Device = None,
+) -> None:
+    """Which path each dense block takes in training, and why."""
+    sizes, place = catalog.parse_size(size, dims, model), str(catalog.find_device(device))
+    work = Workload(model, batch, sizes, channels, precision, place)
+    with work.dtypes.autocast(place):
+        print(dk.explain(work.place(work.build()), work.input()))
 
 
 @app.command("train")

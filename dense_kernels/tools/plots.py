@@ -7,8 +7,8 @@ from matplotlib.figure import Figure
 
 import dense_kernels as dk
 
+from ..files import replacing
 from .contestants import OURS
-from .results import replacing
 from .tables import Result, title_of
 
 _OURS, _PEER = "#0072b2", "#999999"

@@ -26,3 +26,4 @@ PRECISIONS = {
         Precision("pure-fp16", torch.float16, torch.float16),
     )
 }
+AUTOCAST = ("fp32", "bf16", "fp16")  # one for each dtype that convolutions run in

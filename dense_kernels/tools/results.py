@@ -1,18 +1,18 @@
-"""Result files, and writing any file so that it is never seen half written."""
+"""Result files."""
 
 import contextlib
 import importlib.metadata
 import json
-import os
 import platform
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import dense_kernels as dk
+
+from ..files import replacing
 
 FORMAT = 1
 _PACKAGES = ("dense-kernels", "torch", "torchvision", "triton", "timm", "onnxruntime", "openvino")
@@ -38,20 +38,6 @@ def environment(device: str) -> dict[str, Any]:
         "backend": dk.backend_for(device)[0],
         "versions": versions,
     }
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write, which takes the place of `path` once it is complete."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{os.getpid()}.{path.name}")
-    try:
-        yield partial
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def save(result: dict[str, Any], path: Path) -> None:

@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import default_collate
 
+from ..files import replacing
 from ..weights import read_checkpoint
 from . import catalog
 from .data import Data
 from .precision import PRECISIONS
-from .results import replacing
 
 CHECKPOINT_FORMAT = 1
 

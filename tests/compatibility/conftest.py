@@ -3,12 +3,19 @@ import copy
 import pytest
 import torch
 
+import dense_kernels as dk
 from tests.support import assert_same, images, twins
 
 
-@pytest.fixture(params=["built", "converted"])
-def kind(request):
-    return request.param
+@pytest.fixture(params=["built", "converted", "library"])
+def kind(request, monkeypatch):
+    """How the model came about. "library" is a built one on that backend."""
+    if request.param != "library":
+        yield request.param
+        return
+    monkeypatch.setenv("DENSE_KERNELS_BACKEND", "library")  # for the programs that a test starts
+    with dk.use_backend("library"):
+        yield "built"
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from torch.optim import swa_utils
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import dense_kernels as dk
-from dense_kernels.kernels import cpu
+from dense_kernels.kernels import library
 from tests.support import ROOT, SMALL, images, is_fused, python, state_after_step, twins
 
 
@@ -52,9 +52,9 @@ def test_gradient_accumulation_and_several_forwards_before_one_backward(same_as_
 
 
 def test_frozen_layers_get_no_gradient_and_cost_no_backward(same_as_stock, monkeypatch):
-    calls, original = [], cpu.CpuKernels.conv_backward
+    calls, original = [], library.LibraryKernels.conv_backward
     monkeypatch.setattr(
-        cpu.CpuKernels,
+        library.LibraryKernels,
         "conv_backward",
         lambda *args: calls.append(args[7] is not None) or original(*args),
     )

@@ -10,14 +10,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dense_kernels.kernels import cpu
-from dense_kernels.kernels.gpu import tiles
-from dense_kernels.kernels.gpu.launch import TritonKernels
-from dense_kernels.kernels.gpu.steps import divisor
+from dense_kernels.kernels.gpu import cards
+from dense_kernels.kernels.gpu.backend import TritonKernels
+from dense_kernels.kernels.gpu.primitives import divisor
+from dense_kernels.kernels.library import KINDS, LibraryKernels
 from dense_kernels.kernels.protocol import Gradient, Grid, Moments, Norm, Sink, Window
 from dense_kernels.kernels.trial import TRIALS, Trial, disagreements
+from tests.support import card
 
 CPU = torch.device("cpu")
-TRITON_DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else CPU
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 
 
@@ -133,30 +134,52 @@ def test_cpu_kernels_over_many_chunks_and_tasks(level, dtype, sizes, side):
         assert cpu_disagreements(level, 2, dtype, trial._replace(rough=rough)) == []
 
 
-@settings(max_examples=20)
-@given(trial=trials(most_inputs=70, most_outputs=20, longest=(70, 9, 4)), dtype=DTYPES)
+@settings(max_examples=120)
+@given(trial=st.one_of(trials(), trials(), entries()), dtype=DTYPES)
+def test_the_library_route_on_a_cpu_equals_the_reference(trial, dtype):
+    def library(device, dtype):
+        return LibraryKernels(cpu.CpuKernels(device, dtype), dtype, KINDS)
+
+    assert disagreements(library, CPU, dtype, trial) == []
+
+
+def card_disagreements(dtype, trial, kinds=(), capability=90):
+    def kernels(device, dtype):
+        return LibraryKernels(TritonKernels(device, dtype), dtype, kinds, strict=True)
+
+    with card(capability) as device, torch.backends.cudnn.flags(True, allow_tf32=True):
+        return disagreements(kernels, device, dtype, trial)
+
+
+@pytest.mark.compiled
+@settings(max_examples=24)
+@given(trial=st.one_of(*[trials(140, 40, (70, 19, 5))] * 3, entries()), dtype=DTYPES)
 def test_triton_kernels_equal_the_reference(trial, dtype):
-    assert disagreements(TritonKernels, TRITON_DEVICE, dtype, trial) == []
+    assert card_disagreements(dtype, trial) == []
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize(
-    "trial",
-    [*TRIALS[:3], Trial(Grid(2, (5, 6)), 24, 192, (1, 1)), Trial(Grid(2, (5, 6)), 24, 48, (3, 3))],
-)
-def test_triton_kernels_on_the_tiles_for_large_inputs(capability, trial, monkeypatch):
-    monkeypatch.setattr(tiles, "card_of", lambda _: tiles.Card(capability, 1))
-    monkeypatch.setattr("dense_kernels.kernels.gpu.launch._SETTLE_APART", 0)
-    assert disagreements(TritonKernels, TRITON_DEVICE, torch.bfloat16, trial) == []
+@pytest.mark.compiled
+@settings(max_examples=8)
+@given(trial=trials(140, 40, (70, 9, 4)), dtype=st.sampled_from([torch.float16, torch.bfloat16]))
+def test_the_library_route_on_a_card_equals_the_reference(trial, dtype):
+    assert card_disagreements(dtype, trial, KINDS, 75) == []
 
 
+@pytest.mark.compiled
+@settings(max_examples=25)
+@given(batch=st.integers(1, 9), sizes=st.tuples(st.integers(6, 13), st.integers(1, 150)))
+def test_the_walk_down_images_of_any_size_equals_the_reference(batch, sizes, monkeypatch):
+    monkeypatch.setattr("dense_kernels.kernels.gpu.convolutions._LEAST_WALK", 0)
+    assert card_disagreements(torch.bfloat16, Trial(Grid(batch, sizes), 48, 16, (3, 3))) == []
+
+
+@pytest.mark.compiled
 def test_tf32_operands_are_rounded_and_keep_nan(monkeypatch):
-    monkeypatch.setattr("dense_kernels.kernels.gpu.launch.allows_tf32", lambda _: True)
     all_ones = torch.tensor(0x7FFFFFFF, dtype=torch.int32).view(torch.float32).item()
-    weight = torch.tensor([1 + 3 * 2**-12, 1 + 2**-12, all_ones], device=TRITON_DEVICE).view(
-        1, 3, 1
-    )
-    (packed,) = TritonKernels(TRITON_DEVICE, torch.float32).prepare([weight])
+    monkeypatch.setattr(cards, "allows_tf32", lambda: True)
+    with card() as device:
+        weight = torch.tensor([1 + 3 * 2**-12, 1 + 2**-12, all_ones], device=device).view(1, 3, 1)
+        (packed,) = TritonKernels(device, torch.float32).prepare([weight])
     torch.testing.assert_close(
         packed.flatten().cpu(),
         torch.tensor([1 + 2**-10, 1, math.nan]),
@@ -183,22 +206,23 @@ def test_division_by_multiplying_is_exact(n, value):
     packed = divisor(value)
     assert packed >> 6 < 2**32
     for dividend in (n, 2**31 - 1, max(n // value * value - 1, 0)):
-        assert dividend * (packed >> 6) >> (packed & 63) == dividend // value
+        assert 2 * dividend * (packed >> 6) >> 32 >> (packed & 63) == dividend // value
 
 
-def test_triton_offsets_pass_two_to_the_31():
+@pytest.mark.parametrize("device", ["triton"], indirect=True)
+def test_triton_offsets_pass_two_to_the_31(device, monkeypatch):
     """Rows lie so far apart that the last are beyond 2**31 elements. Only they are touched."""
     rows, stride, dtype = 600, 2**22, torch.bfloat16
-    kernels, grid = TritonKernels(TRITON_DEVICE, dtype), Grid(1, (30, 20))
-    spread = torch.empty(rows * stride, dtype=dtype, device=TRITON_DEVICE).view(rows, stride)
+    kernels, grid = TritonKernels(torch.device(device), dtype), Grid(1, (30, 20))
+    spread = torch.empty(rows * stride, dtype=dtype, device=device).view(rows, stride)
 
     def results(matrix):
         torch.manual_seed(0)
         x, y, partial, pooled = (
             matrix[:, at : at + 16].copy_(torch.randn(rows, 16)) for at in (0, 16, 32, 48)
         )
-        vectors = torch.rand(8, 16, device=TRITON_DEVICE)
-        norm, raw = Norm(*vectors[:4], 1e-5), torch.randn(16, 16, 3, 3, device=TRITON_DEVICE)
+        vectors = torch.rand(8, 16, device=device)
+        norm, raw = Norm(*vectors[:4], 1e-5), torch.randn(16, 16, 3, 3, device=device)
         (weight,), dweight = kernels.prepare([raw]), torch.empty_like(raw)
         window = Window(False, (1, 1), (1, 1), (0, 0))
         kernels.conv(x, norm, weight, grid, y, None)
@@ -211,6 +235,9 @@ def test_triton_offsets_pass_two_to_the_31():
             x, norm, weight, grid, Gradient(y), Sink(partial, True, *vectors[6:]), dweight
         )
         kernels.settle(Gradient(partial), x)
+        kernels.activate(x, norm, y)
+        kernels.finish()
         return matrix[:, :64].clone(), vectors, dweight
 
+    monkeypatch.setattr("dense_kernels.kernels.gpu.convolutions._LEAST_WALK", math.inf)
     torch.testing.assert_close(results(spread), results(spread.new_empty(rows, 64)), rtol=0, atol=0)

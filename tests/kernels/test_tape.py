@@ -20,7 +20,7 @@ def _with_bias():
     return block
 
 
-@pytest.mark.parametrize("device", ["cpu", "triton"], indirect=True)
+@pytest.mark.parametrize("device", ["cpu", "library", "triton"], indirect=True)
 @pytest.mark.parametrize(
     "make",
     [
@@ -43,7 +43,7 @@ def test_playback_equals_a_fresh_pass_bit_for_bit(device, make, monkeypatch):
     torch.testing.assert_close(step(1), expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("device", ["cpu", "triton"], indirect=True)
+@pytest.mark.parametrize("device", ["cpu", "library", "triton"], indirect=True)
 @pytest.mark.parametrize("last", [False, True])
 def test_inference_plays_all_stages_from_one_tape(device, last, monkeypatch):
     def infer(seed):

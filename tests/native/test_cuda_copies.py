@@ -8,9 +8,10 @@ import torch
 
 from dense_kernels.kernels import native
 from dense_kernels.kernels.gpu import copies
-from dense_kernels.kernels.gpu.launch import TritonKernels
+from dense_kernels.kernels.gpu.backend import TritonKernels
 from dense_kernels.kernels.protocol import Grid
 from dense_kernels.kernels.trial import Trial, disagreements
+from tests.device import emulated
 
 pytestmark = pytest.mark.skipif(
     not shutil.which("nvcc") or torch.cuda.is_available(),
@@ -36,8 +37,8 @@ def test_nvcc_built_the_library():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("channels_last", [False, True])
-def test_the_cuda_copies_equal_the_reference(emulator, dtype, channels_last, monkeypatch):
+@pytest.mark.compiled
+def test_the_cuda_copies_equal_the_reference(emulator, dtype, monkeypatch):
     calls = []
 
     def submit(operation, device, *fields):
@@ -47,6 +48,7 @@ def test_the_cuda_copies_equal_the_reference(emulator, dtype, channels_last, mon
     monkeypatch.setattr(copies, "available", lambda _: True)
     monkeypatch.setattr(copies, "run_length", lambda *_: 64)
     monkeypatch.setattr(copies, "submit", submit)
-    trial = Trial(Grid(3, (5, 7)), 37, 2, (1, 1), channels_last=channels_last, offset=3)
-    assert disagreements(TritonKernels, torch.device("cpu"), dtype, trial) == []
+    trial = Trial(Grid(3, (5, 7)), 37, 2, (), offset=3)
+    with emulated():
+        assert disagreements(TritonKernels, torch.device("cpu"), dtype, trial) == []
     assert calls == [native.APPEND, native.EXPORT]

@@ -14,7 +14,8 @@ torch.backends.mkldnn.enabled = False
 draw = random.Random(0)
 for level in cpu.supported_levels():
     os.environ["DENSE_KERNELS_CPU_LEVEL"] = level
-    for _ in range(30):
+    for turn in range(36):
+        dk.kernels._forced = "library" if turn % 6 == 0 else "cpu"
         torch.set_num_threads(draw.choice([1, 2, 3]))
         axes, dtype = (
             draw.randint(1, 3),

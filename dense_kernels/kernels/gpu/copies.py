@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from .. import native, tape
-from .tiles import Card, ceil_div
+from .cards import Card
+from .tiles import ceil_div
 
 _TILE = 32
-_COPY = struct.Struct("13q")
+_COPY = struct.Struct("12q")
 
 
 @functools.cache
@@ -52,11 +53,11 @@ def submit(operation: int, device: torch.device, *fields: int) -> None:
         raise RuntimeError(f"CUDA error: {error.decode()}")
 
 
-def append(features: Tensor, out: Tensor, run: int, partials: Tensor | None) -> None:
+def append(features: Tensor, out: Tensor, run: int) -> None:
     fields = *native.features(features.to(out.dtype).flatten(2)), *native.matrix(out)
-    tape.call(submit, native.APPEND, out.device, *fields, run, native.optional(partials))
+    tape.call(submit, native.APPEND, out.device, *fields, run)
 
 
 def export(x: Tensor, features: Tensor, run: int) -> None:
     fields = *native.features(features.flatten(2)), *native.matrix(x)
-    tape.call(submit, native.EXPORT, x.device, *fields, run, 0)
+    tape.call(submit, native.EXPORT, x.device, *fields, run)

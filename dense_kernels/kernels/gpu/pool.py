@@ -2,24 +2,23 @@
 
 import triton.language as tl
 
-from .steps import (
-    Loose,
-    Pointer,
+from .binaries import Kernel, Pointer, Unaligned
+from .primitives import (
     coordinates,
     divide,
-    kernel,
     load_norm,
     normalise,
     relu,
     row_starts,
     whole,
 )
+from .reductions import finish_sums
 
 
-@kernel
+@Kernel
 def pool_forward(
-    x: Pointer, x_stride: tl.int32, channels: tl.int32,
-    mean: Loose, var: Loose, gamma: Loose, beta: Loose, eps: tl.float32,
+    x: Pointer, x_stride: tl.int32, inputs: tl.int32,
+    mean: Unaligned, var: Unaligned, gamma: Unaligned, beta: Unaligned, eps: tl.float32,
     depth: tl.int32, height: tl.int32, width: tl.int32,
     size_z: tl.int32, size_y: tl.int32, size_x: tl.int32,
     step_z: tl.int32, step_y: tl.int32, step_x: tl.int32,
@@ -30,13 +29,13 @@ def pool_forward(
     X_ALIGN: tl.constexpr, OUT_ALIGN: tl.constexpr, MAXIMUM: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`out = pool(relu(bn(x)))`, a tile of `out` [out_pixels, channels] for each program."""
-    across = tl.cdiv(channels, COLUMNS)
+    """`out = pool(relu(bn(x)))`, a tile of `out` [out_pixels, inputs] for each program."""
+    across = tl.cdiv(inputs, COLUMNS)
     rows = tl.program_id(0) // across * ROWS + tl.arange(0, ROWS)
     columns = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
     owned = rows < out_pixels
-    in_row = (columns < whole(channels, X_ALIGN))[None, :]
-    shift, scale, bias = load_norm(mean, var, gamma, beta, eps, columns, columns < channels)
+    in_row = (columns < whole(inputs, X_ALIGN))[None, :]
+    shift, scale, bias = load_norm(mean, var, gamma, beta, eps, columns, columns < inputs)
     image, z, y, at = coordinates(
         rows, out_depth, out_height, out_width, by_depth, by_height, by_width
     )
@@ -52,7 +51,7 @@ def pool_forward(
                 readable = (in_image & (at + dx >= 0) & (at + dx < width))[:, None]
                 starts = row_starts(corner + (dz * height + dy) * width + dx, x_stride, X_ALIGN)
                 values = tl.load(x + starts[:, None] + columns[None, :], readable & in_row, 0)
-                a = relu(normalise(values, shift[None, :], scale[None, :], bias[None, :]))
+                a = relu(normalise(values, shift, scale, bias))
                 if MAXIMUM:
                     better = readable & ((a > result) | (a != a))
                     result = tl.where(better, a, result)
@@ -61,20 +60,20 @@ def pool_forward(
                     result += a
     if not MAXIMUM:
         result = tl.div_rn(result, size_z * size_y * size_x * 1.0)
-    mask = owned[:, None] & (columns < whole(channels, OUT_ALIGN))[None, :]
+    mask = owned[:, None] & (columns < whole(inputs, OUT_ALIGN))[None, :]
     tl.store(
         out + row_starts(rows, out_stride, OUT_ALIGN)[:, None] + columns[None, :], result, mask
     )
     if argmax is not None:
         tl.store(
-            argmax + row_starts(rows, channels, OUT_ALIGN)[:, None] + columns[None, :], best, mask
+            argmax + row_starts(rows, inputs, OUT_ALIGN)[:, None] + columns[None, :], best, mask
         )
 
 
-@kernel
+@Kernel
 def pool_backward(
-    x: Pointer, x_stride: tl.int32, channels: tl.int32,
-    mean: Loose, var: Loose, gamma: Loose, beta: Loose, eps: tl.float32,
+    x: Pointer, x_stride: tl.int32, inputs: tl.int32,
+    mean: Unaligned, var: Unaligned, gamma: Unaligned, beta: Unaligned, eps: tl.float32,
     out_depth: tl.int32, out_height: tl.int32, out_width: tl.int32,
     size_z: tl.int32, size_y: tl.int32, size_x: tl.int32,
     step_z: tl.int32, step_y: tl.int32, step_x: tl.int32,
@@ -83,23 +82,24 @@ def pool_backward(
     pixels: tl.int32, depth: tl.int32, height: tl.int32, width: tl.int32,
     by_depth: tl.int64, by_height: tl.int64, by_width: tl.int64,
     dy: Pointer, dy_stride: tl.int32, argmax: Pointer,
-    partial: Pointer, partial_stride: tl.int32, sums: Pointer, run: tl.int32,
+    partial: Pointer, partial_stride: tl.int32, dgamma: Unaligned, dbeta: Unaligned,
+    offset: Unaligned, slope: Unaligned, partials: Pointer, tickets: Pointer, run: tl.int32,
     X_ALIGN: tl.constexpr, DY_ALIGN: tl.constexpr,
     REACH_Z: tl.constexpr, REACH_Y: tl.constexpr, REACH_X: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`partial` and `sums` as `conv_backward` writes them, for `run` rows of COLUMNS channels.
+    """Fills a `Sink`, for `run` rows of COLUMNS channels.
 
     Each pixel gathers from the windows that hold it: at most REACH along each axis.
     """
-    across = tl.cdiv(channels, COLUMNS)
+    across = tl.cdiv(inputs, COLUMNS)
     group = tl.program_id(0) // across
     columns = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
-    has_column = columns < channels
-    in_row = (columns < whole(channels, X_ALIGN))[None, :]
-    in_dy = (columns < whole(channels, DY_ALIGN))[None, :]
+    has_column = columns < inputs
+    in_row = (columns < whole(inputs, X_ALIGN))[None, :]
+    in_dy = (columns < whole(inputs, DY_ALIGN))[None, :]
     shift, scale, bias = load_norm(mean, var, gamma, beta, eps, columns, has_column)
-    dbeta = tl.zeros([ROWS, COLUMNS], tl.float32)
+    total = tl.zeros([ROWS, COLUMNS], tl.float32)
     moment = tl.zeros([ROWS, COLUMNS], tl.float32)
 
     first = group * run
@@ -132,16 +132,18 @@ def pool_backward(
             starts = row_starts(window, dy_stride, DY_ALIGN)
             upstream = tl.load(dy + starts[:, None] + columns[None, :], readable, 0).to(tl.float32)
             if argmax is not None:
-                starts = row_starts(window, channels, DY_ALIGN)
+                starts = row_starts(window, inputs, DY_ALIGN)
                 best = tl.load(argmax + starts[:, None] + columns[None, :], readable, 0)
                 place = (place_z * size_y + place_y) * size_x + place_x
                 g += tl.where(best.to(tl.int32) == place[:, None], upstream, 0)
             else:
                 g = upstream * tl.div_rn(1.0, size_z * size_y * size_x * 1.0)
-        g = tl.where(normalise(values, shift[None, :], scale[None, :], bias[None, :]) <= 0, 0, g)
-        dbeta += g
+        g = tl.where(normalise(values, shift, scale, bias) <= 0, 0, g)
+        total += g
         moment += g * (values.to(tl.float32) - shift[None, :])
         to = partial + row_starts(rows, partial_stride, X_ALIGN)[:, None] + columns[None, :]
         tl.store(to, g * scale[None, :], mask)
-    tl.store(sums + 2 * group * channels + columns, tl.sum(dbeta, 0), has_column)
-    tl.store(sums + (2 * group + 1) * channels + columns, tl.sum(moment, 0), has_column)
+    finish_sums(
+        tl.sum(total, 0), tl.sum(moment, 0), (var, gamma, eps), (dgamma, dbeta, offset, slope),
+        partials, tickets, inputs, pixels,
+    )  # fmt: skip

@@ -1,18 +1,11 @@
-"""Tile sizes: a short table for each kind of card, and the rules that pick from it.
-
-No entry has been timed on a card. They were chosen from compiled code: no spills, and shared
-memory that fits. `benchmarks/sweep_tiles.py` times the alternatives and prints a table to commit.
-"""
+"""Tile sizes: a short table for each kind of card, and the rules that pick from it."""
 
 import functools
 from typing import NamedTuple
 
 import torch
 
-
-class Card(NamedTuple):
-    capability: int
-    processors: int
+from .cards import Card
 
 
 class Tile(NamedTuple):
@@ -21,54 +14,53 @@ class Tile(NamedTuple):
     terms: int
     warps: int
     stages: int
+    transposed: bool = True
 
 
 class Table(NamedTuple):
     pointwise: tuple[Tile, ...]  # forward, largest first
     spatial: tuple[Tile, ...]
+    walk: Tile | None
     fused_pointwise: Tile  # backward in one launch; `terms` is the most that fit
     fused_spatial: Tile
-    settling_spatial: Tile  # as fused_spatial, for few rows; it settles dy itself
     split: Tile  # backward in two launches
+    stem: Tile  # a first convolution's backward
+    tma: bool = False
 
 
-_SMALL_POINTWISE = (Tile(64, 64, 64, 4, 3), Tile(32, 32, 64, 4, 3))
+_SMALL_POINTWISE = (Tile(64, 64, 64, 4, 3), Tile(32, 32, 64, 4, 3, False))
 _SMALL_SPATIAL = (Tile(32, 32, 32, 4, 3), Tile(16, 16, 64, 2, 3))
 
 TABLES = {
     "hopper": Table(
-        pointwise=(Tile(128, 128, 64, 8, 3), *_SMALL_POINTWISE),
+        pointwise=(Tile(128, 128, 64, 8, 4), *_SMALL_POINTWISE),
         spatial=(Tile(128, 32, 64, 8, 3), *_SMALL_SPATIAL),
-        fused_pointwise=Tile(32, 128, 192, 8, 3),
-        fused_spatial=Tile(16, 128, 288, 8, 3),
-        settling_spatial=Tile(16, 64, 288, 8, 2),
+        walk=Tile(128, 32, 128, 8, 3),
+        fused_pointwise=Tile(64, 128, 192, 8, 3),
+        fused_spatial=Tile(32, 128, 288, 8, 3),
         split=Tile(64, 64, 64, 4, 3),
+        stem=Tile(64, 128, 64, 8, 3),
+        tma=True,
     ),
     "other": Table(
-        pointwise=(Tile(128, 64, 32, 8, 3), *_SMALL_POINTWISE),
-        spatial=(Tile(128, 32, 32, 8, 3), *_SMALL_SPATIAL),
+        pointwise=(Tile(64, 128, 32, 4, 3), *_SMALL_POINTWISE),
+        spatial=(Tile(64, 32, 32, 4, 3), *_SMALL_SPATIAL),
+        walk=None,
         fused_pointwise=Tile(32, 64, 192, 8, 2),
         fused_spatial=Tile(16, 64, 288, 8, 2),
-        settling_spatial=Tile(16, 64, 288, 8, 2),
         split=Tile(64, 64, 32, 4, 2),
+        stem=Tile(32, 128, 64, 4, 3),
     ),
     "float32": Table(
-        pointwise=(Tile(128, 64, 32, 8, 3), Tile(32, 32, 32, 4, 3)),
+        pointwise=(Tile(128, 64, 32, 8, 3), Tile(32, 32, 32, 4, 3, False)),
         spatial=(Tile(64, 32, 32, 4, 3), Tile(16, 16, 32, 2, 3)),
+        walk=None,
         fused_pointwise=Tile(32, 64, 64, 8, 2),
         fused_spatial=Tile(32, 64, 0, 8, 2),
-        settling_spatial=Tile(32, 64, 0, 8, 2),
         split=Tile(32, 64, 32, 4, 2),
+        stem=Tile(32, 64, 64, 4, 2),
     ),
 }
-
-
-@functools.cache
-def card_of(device: torch.device) -> Card:
-    if device.type != "cuda":  # the interpreter: few programs, but more than one
-        return Card(90, 2)
-    properties = torch.cuda.get_device_properties(device)
-    return Card(10 * properties.major + properties.minor, properties.multi_processor_count)
 
 
 def table_for(card: Card, *dtypes: torch.dtype) -> Table:
@@ -81,6 +73,10 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def round_up(a: int, b: int) -> int:
+    return -(-a // b) * b
+
+
 def power_of_two(n: int) -> int:
     """The least tile side that holds `n`."""
     return max(16, 1 << (n - 1).bit_length())
@@ -90,12 +86,18 @@ def power_of_two(n: int) -> int:
 def forward_tile(
     choices: tuple[Tile, ...], processors: int, pixels: int, outputs: int, halo: int
 ) -> Tile:
-    """The largest tile that still gives every processor a program."""
+    """The largest tile that still gives most processors a program."""
     for choice in choices:
         tile = choice._replace(columns=min(choice.columns, power_of_two(outputs)))
-        if ceil_div(pixels, tile.rows - halo) * ceil_div(outputs, tile.columns) >= processors:
+        programs = ceil_div(pixels, tile.rows - halo) * ceil_div(outputs, tile.columns)
+        if programs >= 0.7 * processors:
             break
-    return tile
+    return tile._replace(transposed=tile.transposed and tile.columns >= 64)
+
+
+def elementwise_tile(channels: int) -> dict[str, int]:
+    columns = 32 if channels <= 32 else 64
+    return {"ROWS": 2048 // columns, "COLUMNS": columns}
 
 
 def resident_terms(terms: int, most: int) -> tuple[int, int] | None:
@@ -106,8 +108,6 @@ def resident_terms(terms: int, most: int) -> tuple[int, int] | None:
     return (first, 0) if first <= most else None
 
 
-def run_length(pixels: int, rows: int, groups: int, least_groups: int = 1) -> int:
-    """Rows for each program: whole tiles, for at most `groups` programs, or fewer rows than a tile
-    if that is the only way to have `least_groups`."""
-    run = ceil_div(ceil_div(pixels, rows), groups) * rows
-    return run if ceil_div(pixels, run) >= least_groups else max(pixels // least_groups, 1)
+def run_length(pixels: int, rows: int, groups: int) -> int:
+    """Rows for each program: whole tiles, for at most `groups` programs."""
+    return ceil_div(ceil_div(pixels, rows), max(groups, 1)) * rows

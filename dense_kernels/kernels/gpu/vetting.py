@@ -1,41 +1,128 @@
-"""Keeps Triton kernels that fail on a card from stopping training or corrupting it."""
+"""Compares each convolution's binaries with the reference, before a process first relies on them.
 
-import importlib.util
+The comparison is a miniature of the call that needs them: the same channels, dtypes, alignments
+and tiles on a few small images, with a trial's exact values.
+"""
+
+import inspect
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from ..protocol import Kernels
-from ..trial import TRIALS, disagreements
+from ...errors import LaunchError, NoKernelError
+from .. import devices, locks, tape, trial
+from ..protocol import Grid, Norm, Window, channels_last
+from ..reference import ReferenceKernels
+from . import convolutions
+from .convolutions import Plan, Scale
+from .workspace import Workspace
+
+# More rows than two programs take in two tiles, and more columns than a walk's strip; all ragged.
+_GRIDS = {1: Grid(3, (187,)), 2: Grid(5, (5, 27)), 3: Grid(2, (3, 4, 23))}
+
+faults: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # of each binary so far
 
 
-def find_fault(device: torch.device, dtype: torch.dtype) -> str:
-    """Why the Triton backend must not serve `device` in `dtype`, or nothing."""
-    if torch.version.cuda is None:
-        return "the kernels are written for NVIDIA cards"
-    if importlib.util.find_spec("triton") is None:
-        return "Triton is not installed"
-    if (capability := torch.cuda.get_device_capability(device)) < (8, 0):
-        return f"Triton needs compute capability 8.0, and this card has {capability[0]}.{capability[1]}"
-    with torch.cuda.device(device):
-        return trial_fault(device, dtype)
+def require_right(
+    plan: Plan, space: Workspace, planner: Callable[..., Plan], scale: Scale, args: Sequence[Any]
+) -> None:
+    binaries = [launch.binary for launch in plan.launches]
+    if not all(binary in faults for binary in binaries):
+        if devices.is_capturing(space.device):
+            raise NoKernelError("it cannot be tested during graph capture")
+        with locks.first_use, tape.unrecorded(), torch.no_grad():
+            if new := [binary for binary in binaries if binary not in faults]:
+                faults.update(dict.fromkeys(new, fault_of(binaries, space, planner, scale, args)))
+    for binary in binaries:
+        if fault := faults[binary]:
+            raise LaunchError(fault)
 
 
-def trial_fault(device: torch.device, dtype: torch.dtype) -> str:
-    """Compares the kernels with the reference, on the tiles for large inputs and for small ones."""
+class _Miniature(trial.Values):
+    """Copies a call's arguments, on a small grid and with exact values. `wide` is for the reference."""
+
+    def __init__(self, device: torch.device, grid: Grid, wide: bool) -> None:
+        super().__init__(device, torch.float64 if wide else torch.float32)
+        self.grid, self.is_wide = grid, wide
+
+    def like(self, value: Any, name: str) -> Any:
+        if isinstance(value, Grid):
+            return self.grid
+        if isinstance(value, Norm):
+            exact = self.norm(len(value.mean))
+            return Norm._make([*map(self.placed, exact[:4], value[:4], [name] * 4), exact.eps])
+        if isinstance(value, tuple) and not isinstance(value, Window):
+            fields = value._asdict().items()  # type: ignore[attr-defined]
+            return type(value)(*[self.like(item, f"{name} {field}") for field, item in fields])
+        if not isinstance(value, Tensor):
+            return value
+        if value.dim() > 2:
+            drawn = self.draw(*value.shape, most=1, dtype=self.dtype_for(value))
+            self.results[name] = drawn if value.is_contiguous() else channels_last(drawn)
+            return self.results[name]
+        rows = [self.grid.pixels] * (value.dim() - 1)
+        return self.placed(self.draw(*rows, value.shape[-1], most=1), value, name)
+
+    def dtype_for(self, like: Tensor) -> torch.dtype:
+        return torch.float64 if self.is_wide else like.dtype
+
+    def placed(self, values: Tensor, like: Tensor, name: str) -> Tensor:
+        """`values` among NaN, aligned as `like` is."""
+        columns, offset = like.shape[-1], like.data_ptr() % 16 // like.itemsize
+        stride = columns // 8 * 8 + 24 + like.stride(0) % 8 * (like.dim() - 1)
+        whole = values.new_full(
+            (values.numel() // columns + 16, stride), math.nan, dtype=self.dtype_for(like)
+        )
+        self.results[name] = whole
+        return whole[8:-8, offset : offset + columns].copy_(values).view(values.shape)
+
+    def arguments(self, planner: Callable[..., Plan], args: Sequence[Any]) -> dict[str, Any]:
+        given = dict(zip(list(inspect.signature(planner).parameters)[2:], args, strict=True))
+        if (image := given.get("image")) is not None:
+            axes = zip(self.grid.sizes, *given["window"][1:], strict=True)
+            sizes = [max((n - 1) * step + side - 2 * pad, 1) for n, side, step, pad in axes]
+            self.grid = given["window"].pooled(Grid(self.grid.batch, tuple(sizes)))
+            given["image"] = image.new_empty(self.grid.batch, image.shape[1], *sizes)
+        found = {name: self.like(value, name) for name, value in given.items()}
+        if (sink := found.get("sink")) and not sink.accumulate:  # its padding may be overwritten
+            self.results["sink partial"] = sink.partial
+        return found
+
+
+def fault_of(
+    binaries: list[Any],
+    space: Workspace,
+    planner: Callable[..., Plan],
+    scale: Scale,
+    args: Sequence[Any],
+) -> str:
+    """What is wrong with the binaries that `planner` picks for `args`, or nothing."""
+    cpu, grid = torch.device("cpu"), _GRIDS[len(scale.grid.sizes)]
+    ours, exact = _Miniature(space.device, grid, False), _Miniature(cpu, grid, True)
+    small, reference = ours.arguments(planner, args), exact.arguments(planner, args)
+    own = Workspace(space.device, space.dtype)
+    own.card = own.card._replace(processors=2)
+    name = binaries[-1].name
+    if planner in (convolutions.conv, convolutions.conv_backward):
+        (small["weight"],) = own.pack([small["weight"]])
+    plan = planner(own, scale, **small)
+    if [launch.binary for launch in plan.launches] != binaries:
+        return f"{name} cannot be tested"
     try:
-        from .launch import TritonKernels
-
-        def with_large_tiles(device: torch.device, dtype: torch.dtype) -> Kernels:
-            kernels = TritonKernels(device, dtype)
-            kernels.card = kernels.card._replace(processors=1)
-            return kernels
-
-        for trial in TRIALS:
-            for backend in (with_large_tiles, TritonKernels):
-                if faults := disagreements(backend, device, dtype, trial):
-                    return f"a Triton kernel disagrees with the reference in: {', '.join(faults)}"
+        plan.start(own)
+        own.finish()
     except torch.OutOfMemoryError:
         raise
-    except Exception as error:  # compilers and drivers fail in many types
-        return f"a Triton kernel failed: {str(error).strip()[-300:]}"
-    return ""
+    except RuntimeError as error:
+        return f"{name} failed: {error}"
+    getattr(ReferenceKernels(cpu, torch.float64), planner.__name__)(**reference)
+    for values, given in ((ours, small), (exact, reference)):
+        if given.get("moments"):
+            del values.results["moments mean"], values.results["moments var"]
+            values.moments_error("moments", given["out"], given["moments"])
+    wrong = ours.disagreements(exact, space.dtype, ours.grid.pixels)
+    return f"{name} disagrees with the reference in: {', '.join(wrong)}" if wrong else ""

@@ -1,0 +1,178 @@
+"""The Triton backend. It launches on the current stream, and never waits for the device."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..protocol import (
+    Gradient,
+    Grid,
+    Moments,
+    Norm,
+    Sink,
+    Window,
+    as_matrix,
+    is_matrix,
+    three_axes,
+)
+from ..reference import ReferenceKernels
+from . import binaries, convolutions, copies, elementwise, tiles, vetting
+from .arguments import axes_of, grid_of, input_of, output_of, sink_of, sizes_of
+from .binaries import alignment
+from .convolutions import Plan, Scale
+from .pool import pool_backward, pool_forward
+from .primitives import divisor
+from .tiles import ceil_div, elementwise_tile
+from .workspace import Workspace, reducing
+
+_POOL_TILE = {"ROWS": 16, "COLUMNS": 64}
+
+
+class TritonKernels(ReferenceKernels):
+    """See `Kernels`. Allocation is the reference's, as are planar copies if nvcc built nothing."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self.space = space = Workspace(device, dtype)
+        self.settings = (binaries.stream(), space.card, space.precision, *tiles.TABLES.values())
+
+    def prepare(self, weights: Sequence[Tensor]) -> Sequence[Tensor]:
+        return self.space.pack(weights) if weights else weights
+
+    def append(self, features: Tensor, out: Tensor, moments: Moments | None) -> None:
+        if is_matrix(features) and moments is not None:
+            self._take_moments(as_matrix(features), out, moments)
+        elif is_matrix(features):
+            self.activate(as_matrix(features), None, out)
+        elif copies.available(self.device):
+            copies.append(features, out, copies.run_length(self.space.card, *out.shape))
+            if moments is not None:
+                self.moments(out, moments)
+        else:
+            super().append(features, out, moments)
+
+    def export(self, x: Tensor, features: Tensor) -> None:
+        if copies.available(self.device):
+            copies.export(x, features, copies.run_length(self.space.card, *x.shape))
+        else:
+            super().export(x, features)
+
+    def moments(self, x: Tensor, out: Moments) -> None:
+        self._take_moments(x, None, out)
+
+    def _take_moments(self, x: Tensor, copy: Tensor | None, moments: Moments) -> None:
+        channels, tile = x.shape[1], elementwise_tile(x.shape[1])
+        launch = elementwise.take_moments.bind(
+            0, **input_of(x, None), **output_of(copy, moments),
+            **reducing(True), ALIGN=alignment(x, copy), **tile,
+        )  # fmt: skip
+        self.space.spread(launch, channels, tile["ROWS"])
+        launch.start()
+
+    def _convolve(self, planner: Callable[..., Plan], grid: Grid, *args: object) -> None:
+        scale = Scale(grid, self.space.card.processors)
+        plan = planner(self.space, scale, *args)
+        vetting.require_right(plan, self.space, planner, scale, args)
+        plan.start(self.space)
+
+    def conv(
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        weight: Tensor,
+        grid: Grid,
+        out: Tensor,
+        moments: Moments | None,
+        then: Norm | None = None,
+        rough: bool = False,
+    ) -> None:
+        self._convolve(convolutions.conv, grid, x, norm, weight, grid, out, moments, then)
+
+    def conv_backward(
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        weight: Tensor,
+        grid: Grid,
+        dy: Gradient,
+        sink: Sink,
+        dweight: Tensor | None,
+        rough: bool = False,
+    ) -> None:
+        self._convolve(convolutions.conv_backward, grid, x, norm, weight, grid, dy, sink, dweight)
+
+    def enter(
+        self, image: Tensor, weight: Tensor, window: Window, out: Tensor, moments: Moments | None
+    ) -> None:
+        grid = window.pooled(Grid.of(image))
+        self._convolve(convolutions.enter, grid, image, weight, window, out, moments)
+
+    def enter_backward(self, image: Tensor, window: Window, dy: Gradient, dweight: Tensor) -> None:
+        grid = window.pooled(Grid.of(image))
+        self._convolve(convolutions.enter_backward, grid, image, window, dy, dweight)
+
+    def pool(
+        self, x: Tensor, norm: Norm, grid: Grid, window: Window, out: Tensor, argmax: Tensor | None
+    ) -> None:
+        rows, channels = out.shape
+        pool_forward(
+            ceil_div(rows, _POOL_TILE["ROWS"]) * ceil_div(channels, _POOL_TILE["COLUMNS"]),
+            **input_of(x, norm), **sizes_of(grid.sizes), **_window_of(window), **output_of(out),
+            **grid_of(window.pooled(grid), "out_"), out_pixels=rows, argmax=argmax,
+            X_ALIGN=alignment(x), OUT_ALIGN=alignment(out),
+            MAXIMUM=window.maximum, **_POOL_TILE,
+        )  # fmt: skip
+
+    def pool_backward(
+        self,
+        x: Tensor,
+        norm: Norm,
+        grid: Grid,
+        window: Window,
+        dy: Tensor,
+        argmax: Tensor | None,
+        sink: Sink,
+    ) -> None:
+        channels, steps = x.shape[1], three_axes(window.stride)
+        reach_z, reach_y, reach_x = map(ceil_div, three_axes(window.size), steps)
+        launch = pool_backward.bind(
+            0, **input_of(x, norm), **sizes_of(window.pooled(grid).sizes, "out_"), **_window_of(window),
+            **axes_of("by_step", tuple(map(divisor, steps))), **grid_of(grid), **sink_of(sink),
+            **reducing(True), dy=dy, dy_stride=dy.stride(0), argmax=argmax,
+            X_ALIGN=alignment(x, sink.partial),
+            DY_ALIGN=alignment(dy),
+            REACH_Z=reach_z, REACH_Y=reach_y, REACH_X=reach_x, **_POOL_TILE,
+        )  # fmt: skip
+        self.space.spread(launch, channels, _POOL_TILE["ROWS"])
+        launch.start()
+
+    def activate(self, x: Tensor, norm: Norm | None, out: Tensor) -> None:
+        (rows, channels), tile = x.shape, elementwise_tile(x.shape[1])
+        elementwise.activate(
+            ceil_div(rows, tile["ROWS"]) * ceil_div(channels, tile["COLUMNS"]),
+            **input_of(x, norm), **output_of(out), ALIGN=alignment(x, out), **tile,
+        )  # fmt: skip
+
+    def activate_backward(self, x: Tensor, norm: Norm | None, g: Tensor, sink: Sink) -> None:
+        channels, tile = x.shape[1], elementwise_tile(x.shape[1])
+        launch = elementwise.activate_backward.bind(
+            0, **input_of(x, norm), gradient=g, gradient_stride=g.stride(0), **sink_of(sink),
+            **reducing(norm is not None), ALIGN=alignment(x, g, sink.partial), **tile,
+        )  # fmt: skip
+        self.space.spread(launch, channels, tile["ROWS"])
+        launch.start()
+
+    def settle(self, gradient: Gradient, out: Tensor) -> None:
+        convolutions.settle(gradient, out).start()
+
+    def finish(self) -> None:
+        self.space.finish()
+
+
+def _window_of(window: Window) -> dict[str, int]:
+    return (
+        axes_of("size", window.size)
+        | axes_of("step", window.stride)
+        | axes_of("pad", window.padding, 0)
+    )

@@ -1,0 +1,269 @@
+"""Chooses each fused convolution's tiles, and works out its launches.
+
+A planner writes none of its arguments. It is told which `Scale` to choose tiles for, so that a
+miniature of a call gets the same binaries.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from ...errors import NoKernelError
+from ..protocol import Gradient, Grid, Moments, Norm, Sink, Window, three_axes
+from . import elementwise, tiles, weights
+from .arguments import (
+    Arguments,
+    axes_of,
+    gradient_of,
+    grid_of,
+    input_of,
+    output_of,
+    sink_of,
+    sizes_of,
+    then_of,
+    windows_of,
+)
+from .binaries import Launch, alignment
+from .conv_backward import conv_backward as backward_kernel
+from .pointwise_forward import pointwise_forward
+from .primitives import divisor
+from .spatial_forward import spatial_forward, walk_forward
+from .tiles import Tile, ceil_div, power_of_two, round_up
+from .workspace import UNSIZED, Workspace, reducing
+
+_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+_LEAST_WALK = 3  # lines for each program, which also multiplies the one above and the one below
+_WIDEST_LINE = 256  # of a first convolution's window, in values
+
+
+class Plan(NamedTuple):
+    launches: list[Launch]
+    shares: weights.Shares | None = None
+
+    def start(self, space: Workspace) -> None:
+        for launch in self.launches:
+            launch.start()
+        if self.shares is not None:
+            space.put_off(self.shares)
+
+
+class Scale(NamedTuple):
+    """What tiles are chosen for."""
+
+    grid: Grid
+    processors: int
+
+
+def _tiled(tile: Tile) -> Arguments:
+    return {
+        "ROWS": tile.rows, "COLUMNS": tile.columns, "TERMS": tile.terms,
+        "num_warps": tile.warps, "num_stages": tile.stages,
+    }  # fmt: skip
+
+
+def _require_32_bits(elements: int) -> None:
+    if elements >= 2**31:
+        raise NoKernelError("its offsets would pass 32 bits")
+
+
+def conv(
+    space: Workspace, scale: Scale, x: Tensor, norm: Norm | None, weight: Tensor, grid: Grid,
+    out: Tensor, moments: Moments | None, then: Norm | None,
+) -> Plan:  # fmt: skip
+    outputs, sides = out.shape[1], three_axes(weight.shape[2:])
+    arguments = {
+        **input_of(x, norm), **output_of(out, moments), **reducing(moments is not None),
+        "weight": weight, "X_ALIGN": alignment(x),
+        "OUT_ALIGN": alignment(out), "PRECISION": space.precision,
+    }  # fmt: skip
+    table = tiles.table_for(space.card, space.dtype, x.dtype)
+    if sides == (1, 1, 1):
+        return Plan([_pointwise(space, scale, table, arguments | windows_of(grid) | then_of(then))])
+    if sides[2] == 1 or then is not None:
+        raise NoKernelError("it is a rare one")
+    if (walk := table.walk) and sides == (1, 3, 3) and _walks(scale, walk, arguments):
+        return Plan([_walk(space, walk, grid, arguments)])
+    tile = tiles.forward_tile(table.spatial, scale.processors, scale.grid.pixels, outputs, 2)
+    launch = spatial_forward.bind(
+        0, side_depth=sides[0], side_height=sides[1], **grid_of(grid), **arguments, **_tiled(tile)
+    )
+    space.spread(launch, outputs, tile.rows - 2)
+    return Plan([launch])
+
+
+def _pointwise(
+    space: Workspace, scale: Scale, table: tiles.Table, arguments: Arguments, unfolded: bool = False
+) -> Launch:
+    outputs = arguments["outputs"]
+    tile = tiles.forward_tile(table.pointwise, scale.processors, scale.grid.pixels, outputs, 0)
+    launch = pointwise_forward.bind(
+        0, UNFOLDED=unfolded, TRANSPOSED=tile.transposed, **arguments, **_tiled(tile)
+    )
+    space.spread(launch, outputs, tile.rows)
+    return launch
+
+
+def _strips(grid: Grid, tile: Tile) -> int:
+    return ceil_div(grid.pixels // grid.sizes[-2], tile.rows - 2)
+
+
+def _walks(scale: Scale, tile: Tile, arguments: Arguments) -> bool:
+    return bool(
+        arguments["inputs"] <= tile.terms
+        and arguments["outputs"] <= tile.columns
+        and _strips(scale.grid, tile) * scale.grid.sizes[-2] >= _LEAST_WALK * scale.processors
+    )
+
+
+def _walk(space: Workspace, tile: Tile, grid: Grid, arguments: Arguments) -> Launch:
+    tile = tile._replace(
+        columns=power_of_two(arguments["outputs"]), terms=power_of_two(arguments["inputs"])
+    )
+    launch = walk_forward.bind(0, **sizes_of(grid.sizes), **arguments, **_tiled(tile))
+    height, strips, wave = grid.sizes[-2], _strips(grid, tile), launch.wave(space.card)
+    # A program's start, with its two extra lines, costs about as much as four.
+    runs = {ceil_div(height, parts) for parts in range(1, ceil_div(4 * wave, strips) + 1)}
+    run = min(runs, key=lambda run: ceil_div(strips * ceil_div(height, run), wave) * (run + 4))
+    launch.arguments["run"] = run
+    stride = max(arguments["x_stride"], arguments["out_stride"])
+    _require_32_bits((tile.rows + 2 * grid.sizes[-1]) * height * stride)
+    space.size(launch, strips * ceil_div(height, run), 1)
+    return launch
+
+
+def settle(gradient: Gradient, out: Tensor, precision: str = "ieee", **border: int) -> Launch:
+    rows, columns = len(out), gradient.partial.shape[1]
+    tile = tiles.elementwise_tile(columns)
+    return elementwise.settle.bind(
+        ceil_div(rows, tile["ROWS"]) * ceil_div(columns, tile["COLUMNS"]),
+        **gradient_of(gradient), out=out, out_stride=out.stride(0), out_rows=rows,
+        **border or {**sizes_of(()), **grid_of(Grid(1, ()), "out_"), "margin": 0},
+        ALIGN=alignment(gradient.partial, gradient.values, out),
+        BORDERED=bool(border), PRECISION=precision, **tile,
+    )  # fmt: skip
+
+
+def conv_backward(
+    space: Workspace, scale: Scale, x: Tensor, norm: Norm | None, weight: Tensor, grid: Grid,
+    dy: Gradient, sink: Sink, dweight: Tensor | None,
+) -> Plan:  # fmt: skip
+    outputs, _, *sides = weight.shape
+    taps, padded = math.prod(sides), round_up(outputs, 8)
+    table = tiles.table_for(space.card, space.dtype, x.dtype)
+    fused = table.fused_spatial if taps > 1 else table.fused_pointwise
+    resident = tiles.resident_terms(taps * padded, fused.terms)
+    launches, windows = [], windows_of(grid)
+    if taps > 1:
+        # Neighbouring lines and images share the border between them.
+        larger = Grid(
+            grid.batch, tuple(n + side // 2 for n, side in zip(grid.sizes, sides, strict=True))
+        )
+        windows = windows_of(grid, larger.sizes, tuple(sides))
+        steps = windows["plane_rows"], windows["line_rows"], 1
+        margin = sum(side // 2 * step for side, step in zip(three_axes(sides), steps, strict=True))
+        _require_32_bits((larger.pixels + margin) * padded)
+        settled = space.matrix("dy", larger.pixels + margin, padded, space.dtype)[:, :outputs]
+        border = {**sizes_of(grid.sizes), **grid_of(larger, "out_"), "margin": margin}
+        launches, dy = [settle(dy, settled, space.precision, **border)], Gradient(settled)
+    elif dy.correction is not None and not resident:
+        settled = space.matrix("dy", grid.pixels, padded, space.dtype)[:, :outputs]
+        launches, dy = [settle(dy, settled)], Gradient(settled)
+    align = alignment(x, sink.partial)
+    arguments = {
+        **input_of(x, norm), **windows, "weight": weight, "taps": taps, "X_ALIGN": align,
+        "UNFOLDED": False, "TMA": table.tma and align * x.itemsize == 16,
+    }  # fmt: skip
+    if resident:
+        plan = _pass_over_x(space, fused, resident, arguments, dy, sink, dweight)
+        return Plan([*launches, *plan.launches], plan.shares)
+    launches += _pass_over_x(space, table.split, None, arguments, dy, sink, None).launches
+    if dweight is None:
+        return Plan(launches)
+    plan = _pass_over_x(space, table.split, None, arguments, dy, None, dweight)
+    return Plan([*launches, *plan.launches], plan.shares)
+
+
+def _pass_over_x(
+    space: Workspace, tile: Tile, resident: tuple[int, int] | None, arguments: Arguments,
+    dy: Gradient, sink: Sink | None, dweight: Tensor | None,
+) -> Plan:  # fmt: skip
+    inputs, outputs, taps = arguments["inputs"], dy.partial.shape[1], arguments["taps"]
+    terms, more_terms = resident or (tile.terms, 0)
+    if taps == 1 and more_terms:  # the weights' gradient alone then takes most of the registers
+        tile = tile._replace(rows=tile.rows // 2)
+    if inputs <= 64 < tile.columns:
+        tile = tile._replace(columns=64, warps=4)
+    launch = backward_kernel.bind(
+        0, **arguments, **gradient_of(dy), **sink_of(sink), **_tiled(tile._replace(terms=terms)),
+        **reducing(sink is not None and arguments["mean"] is not None),
+        shares=None if dweight is None else UNSIZED[space.share_dtype],
+        DTYPE=_DTYPES[space.dtype], DY_ALIGN=alignment(dy.partial, dy.values) if taps == 1 else 8,
+        TAPS=taps > 1, RESIDENT=resident is not None, PRECISION=space.precision,
+        MORE_TERMS=more_terms, STAGES=tile.stages if resident or sink is None else 1,
+    )  # fmt: skip
+    copies = ceil_div(taps * round_up(outputs, 8), terms) if sink is None else 1
+    groups = space.spread(launch, inputs, tile.rows, copies)
+    if dweight is None:
+        return Plan([launch])
+    shares = dweight.new_empty(groups, weights.packed_size(dweight), dtype=space.share_dtype)
+    launch.arguments["shares"] = shares
+    return Plan([launch], weights.Shares(dweight, shares))
+
+
+def _by_lines(weight: Tensor) -> Tensor:
+    """A channels-last weight as that of a convolution whose taps are the window's lines."""
+    lines = math.prod(weight.shape[2:-1])
+    return weight.movedim(1, -1).view(len(weight), lines, -1).mT
+
+
+def _unfolded(space: Workspace, image: Tensor, window: Window) -> tuple[Launch, Arguments]:
+    """The launch that unfolds the image's lines, and the arguments of one that reads them."""
+    grid, channels = window.pooled(Grid.of(image)), image.shape[1]
+    padded = [n + 2 * p for n, p in zip(image.shape[2:], window.padding, strict=True)]
+    larger = Grid(grid.batch, (*padded[:-1], grid.sizes[-1]))
+    line, strides = round_up(window.size[-1] * channels, 8), three_axes(image.stride()[2:], 0)
+    _require_32_bits(larger.pixels * line)
+    if line > _WIDEST_LINE:
+        raise NoKernelError("its window is too wide")
+    x, columns = space.matrix("unfolded", larger.pixels, line, space.dtype), power_of_two(line)
+    launch = elementwise.unfold.bind(
+        ceil_div(larger.pixels, 2048 // columns),
+        image=image, image_stride=image.stride(0), channel_stride=image.stride(1),
+        z_stride=strides[0], y_stride=strides[1], x_stride=strides[2],
+        channels=channels, by_channels=divisor(channels), **sizes_of(tuple(image.shape[2:])),
+        size_x=window.size[-1], step_x=window.stride[-1], **axes_of("pad", window.padding, 0),
+        out=x, out_stride=line, out_rows=larger.pixels, **grid_of(larger, "out_"),
+        ROWS=2048 // columns, COLUMNS=columns,
+    )  # fmt: skip
+    return launch, {
+        **input_of(x, None), **windows_of(grid, larger.sizes, (*window.size[:-1], 1), window.stride),
+        "pixels": grid.pixels, "inputs": math.prod(window.size[:-1]) * line, "X_ALIGN": alignment(x),
+    }  # fmt: skip
+
+
+def enter(
+    space: Workspace, scale: Scale, image: Tensor, weight: Tensor, window: Window, out: Tensor,
+    moments: Moments | None,
+) -> Plan:  # fmt: skip
+    unfold, arguments = _unfolded(space, image, window)
+    (packed,) = space.pack([_by_lines(weight)])
+    arguments |= {
+        **output_of(out, moments), **reducing(moments is not None), **then_of(None),
+        "weight": packed,
+        "OUT_ALIGN": alignment(out), "PRECISION": space.precision,
+    }  # fmt: skip
+    table = tiles.table_for(space.card, space.dtype)
+    return Plan([unfold, _pointwise(space, scale, table, arguments, unfolded=True)])
+
+
+def enter_backward(
+    space: Workspace, scale: Scale, image: Tensor, window: Window, dy: Gradient, dweight: Tensor
+) -> Plan:
+    unfold, arguments = _unfolded(space, image, window)
+    arguments |= {"weight": None, "taps": 1, "UNFOLDED": True, "TMA": False}
+    tile = tiles.table_for(space.card, space.dtype).stem
+    plan = _pass_over_x(space, tile, None, arguments, dy, None, _by_lines(dweight))
+    return Plan([unfold, *plan.launches], plan.shares)

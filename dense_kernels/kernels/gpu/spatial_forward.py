@@ -1,0 +1,216 @@
+"""The fused BN-ReLU-Conv forward kernels for 3x3s, in one to three dimensions.
+
+A line's three taps share one activated tile, and their products are shifted by a row instead. So a
+tile of ROWS rows yields ROWS - 2.
+"""
+
+import triton
+import triton.language as tl
+
+from .binaries import Kernel, Pointer, Unaligned
+from .outputs import store_outputs, tally
+from .primitives import (
+    Block,
+    activated,
+    coordinates,
+    landed,
+    load_norm,
+    normalise,
+    operand,
+    plus,
+    product,
+    row_starts,
+    whole,
+)
+from .reductions import finish_moments
+
+
+@triton.jit
+def _joined(left: Block, centre: Block, right: Block, at: Block, width: Block) -> Block:
+    """The sums of whole lines, from those of each tap. `at` is each row's place in its line."""
+    lanes = tl.arange(0, centre.shape[0])
+    before = tl.broadcast_to(((lanes - 1) & (centre.shape[0] - 1))[:, None], centre.shape)
+    after = tl.broadcast_to(((lanes + 1) & (centre.shape[0] - 1))[:, None], centre.shape)
+    centre += tl.where((at > 0)[:, None], tl.gather(left, before, 0), 0)
+    return centre + tl.where((at < width - 1)[:, None], tl.gather(right, after, 0), 0)
+
+
+@triton.jit
+def _sides(low: Block, high: Block) -> Block:
+    """Two bits for an axis. A pixel's edges and a tap's direction share one if the tap is outside."""
+    return low.to(tl.int32) | high.to(tl.int32) << 1
+
+
+@Kernel
+def spatial_forward(
+    x: Pointer, x_stride: tl.int32, inputs: tl.int32, pixels: tl.int32,
+    mean: Pointer, var: Pointer, gamma: Pointer, beta: Pointer, eps: tl.float32,
+    weight: Pointer, side_depth: tl.int32, side_height: tl.int32,
+    depth: tl.int32, height: tl.int32, width: tl.int32,
+    by_depth: tl.int64, by_height: tl.int64, by_width: tl.int64,
+    out: Pointer, out_stride: tl.int32, outputs: tl.int32,
+    out_mean: Unaligned, out_var: Unaligned, partials: Pointer, tickets: Pointer, run: tl.int32,
+    X_ALIGN: tl.constexpr, OUT_ALIGN: tl.constexpr,
+    PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TERMS: tl.constexpr,
+) -> None:  # fmt: skip
+    """`out[p, o] = sum(relu(bn(x))[p + tap, c] * weight[o, tap, c])`, and out's moments.
+
+    `x` is [pixels, inputs], `out` [pixels, outputs], and `weight` packed. A program computes `run`
+    rows of COLUMNS outputs. Each line of the window is a pass over x.
+    """
+    dtype: tl.constexpr = weight.dtype.element_ty
+    across = tl.cdiv(outputs, COLUMNS)
+    columns = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
+    first = tl.program_id(0) // across * run
+    last = tl.minimum(first + run, pixels)
+    lines, tap_stride, lanes = side_depth * side_height, whole(inputs, 8), tl.arange(0, ROWS)
+    x_offsets = lanes[:, None] * whole(x_stride, X_ALIGN) + tl.arange(0, TERMS)[None, :]
+    weight_offsets = columns[None, :] * (3 * lines * tap_stride) + tl.arange(0, TERMS)[:, None]
+
+    pivot = tl.zeros([COLUMNS], tl.float32)
+    total, squares = pivot, pivot
+    for start in range(first, last, ROWS - 2):
+        rows = start - 1 + lanes
+        _, z, y, at = coordinates(rows, depth, height, width, by_depth, by_height, by_width)
+        edges = _sides(y == 0, y == height - 1) | _sides(z == 0, z == depth - 1) << 2
+        edges = tl.where((rows >= 0) & (rows < pixels), edges, 16)
+        centre = tl.zeros([ROWS, COLUMNS], tl.float32)
+        left, right = centre, centre
+        for step in range(lines * tl.cdiv(inputs, TERMS)):
+            block = tl.where(lines == 3, step // 3, tl.where(lines == 9, step // 9, step))
+            line = step - block * lines
+            dz = tl.where(side_height == 3, line // 3, line) - side_depth // 2
+            dy = tl.where(side_height == 3, line % 3 - 1, 0)
+            readable = (edges & (_sides(dy < 0, dy > 0) | _sides(dz < 0, dz > 0) << 2 | 16)) == 0
+            terms = block * TERMS + tl.arange(0, TERMS)
+            has_term = terms < whole(inputs, X_ALIGN)
+            top = row_starts(start - 1 + (dz * height + dy) * width, x_stride, X_ALIGN)
+            mask = readable[:, None] & has_term[None, :]
+            a = tl.load(x + (top + block * TERMS) + x_offsets, mask, 0)
+            if mean is not None:  # padding is zero after the activation
+                shift, scale, bias = load_norm(mean, var, gamma, beta, eps, terms, has_term)
+                a = tl.where(readable[:, None], normalise(a, shift, scale, bias), 0)
+                a = activated(a, dtype, PRECISION)
+            else:
+                a = operand(a, dtype, PRECISION)
+            taps = weight + (3 * line * tap_stride + block * TERMS) + weight_offsets
+            mask = (terms < tap_stride)[:, None] & (columns < outputs)[None, :]
+            left = product(a, tl.load(taps, mask, 0), left, False, PRECISION)
+            centre = product(a, tl.load(taps + tap_stride, mask, 0), centre, False, PRECISION)
+            right = product(a, tl.load(taps + 2 * tap_stride, mask, 0), right, False, PRECISION)
+
+        owned = (rows < last) & (lanes > 0) & (lanes < ROWS - 1)
+        values = store_outputs(
+            _joined(left, centre, right, at, width), rows, owned, columns, (None,), out, out_stride,
+            outputs, OUT_ALIGN,
+        )  # fmt: skip
+        if partials is not None:
+            pivot, total, squares = tally(values, owned, start == first, pivot, total, squares)
+    if partials is not None:
+        finish_moments(
+            last - first,
+            pivot,
+            total,
+            squares,
+            (out_mean, out_var),
+            partials,
+            tickets,
+            outputs,
+            pixels,
+        )
+
+
+@triton.jit
+def _load_taps(
+    weight: Block, inputs: Block, outputs: Block, TAPS: tl.constexpr, COLUMNS: tl.constexpr,
+    TERMS: tl.constexpr,
+) -> Block:  # fmt: skip
+    """The weights of one or two taps, side by side."""
+    slots, terms = tl.arange(0, len(TAPS) * COLUMNS), tl.arange(0, TERMS)
+    output, tap = slots % COLUMNS, tl.where(slots < COLUMNS, TAPS[0], TAPS[len(TAPS) - 1])
+    mask = (terms < whole(inputs, 8))[:, None] & (output < outputs)[None, :]
+    return tl.load(
+        weight + (output * 9 + tap)[None, :] * whole(inputs, 8) + terms[:, None], mask, 0
+    )
+
+
+@triton.jit
+def _halves(sums: Block) -> Block:
+    return tl.split(tl.permute(tl.reshape(sums, [sums.shape[0], 2, sums.shape[1] // 2]), [0, 2, 1]))
+
+
+@Kernel
+def walk_forward(
+    x: Pointer, x_stride: tl.int32, inputs: tl.int32, pixels: tl.int32,
+    mean: Unaligned, var: Unaligned, gamma: Unaligned, beta: Unaligned, eps: tl.float32,
+    weight: Pointer, height: tl.int32, width: tl.int32,
+    out: Pointer, out_stride: tl.int32, outputs: tl.int32,
+    out_mean: Unaligned, out_var: Unaligned, partials: Pointer, tickets: Pointer, run: tl.int32,
+    X_ALIGN: tl.constexpr, OUT_ALIGN: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, TERMS: tl.constexpr,
+) -> None:  # fmt: skip
+    """`spatial_forward` in 2D and 16 bits, for at most TERMS inputs and COLUMNS outputs.
+
+    With the batch's images side by side, a program takes a strip ROWS wide, and walks down `run`
+    lines of it. Each line is activated once and meets all nine taps, which are loaded once; the
+    sums for the lines below roll along. Taps are multiplied in pairs, as wider products are faster.
+    """
+    lanes, terms, parts = tl.arange(0, ROWS), tl.arange(0, TERMS), tl.cdiv(height, run)
+    first = tl.program_id(0) % parts * run
+    last = tl.minimum(first + run, height)
+    edge, span = tl.program_id(0) // parts * (ROWS - 2), pixels // height
+    owned = (edge - 1 + lanes < span) & (lanes > 0) & (lanes < ROWS - 1)
+    place = tl.minimum(tl.maximum(edge - 1 + lanes, 0), span - 1)  # the others read a neighbour
+    at, top = place % width, edge // width * height * width
+    rows = (place - at) * height + at - top
+    has_term = terms < whole(inputs, X_ALIGN)
+    x_offsets = rows[:, None] * whole(x_stride, X_ALIGN) + terms[None, :]
+    columns = tl.arange(0, COLUMNS)
+    out_offsets = rows[:, None] * whole(out_stride, OUT_ALIGN) + columns[None, :]
+    written = owned[:, None] & (columns < whole(outputs, OUT_ALIGN))[None, :]
+    if mean is not None:
+        shift, scale, bias = load_norm(mean, var, gamma, beta, eps, terms, has_term)
+    upper_sides = _load_taps(weight, inputs, outputs, (0, 2), COLUMNS, TERMS)
+    middle_sides = _load_taps(weight, inputs, outputs, (3, 5), COLUMNS, TERMS)
+    lower_sides = _load_taps(weight, inputs, outputs, (6, 8), COLUMNS, TERMS)
+    centres = _load_taps(weight, inputs, outputs, (1, 4), COLUMNS, TERMS)
+    lower_centre = _load_taps(weight, inputs, outputs, (7,), COLUMNS, TERMS)
+
+    # As line y arrives, these hold the sums so far for lines y - 1 and y.
+    centre, sides = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, 2 * COLUMNS], tl.float32)
+    next_centre, next_sides = centre, sides
+    for y in range(tl.maximum(first - 1, 0), last + 1):
+        line = x + row_starts(top + y * width, x_stride, X_ALIGN)
+        a = tl.load(line + x_offsets, (has_term & (y < height))[None, :], 0)
+        if mean is not None:  # below the image, a zero scale and bias make the padding
+            inside = (y < height).to(tl.float32)
+            a = activated(normalise(a, shift, scale * inside, bias * inside), a.dtype, "ieee")
+        left, right = _halves(tl.dot(a, lower_sides, sides))
+        sums = _joined(left, tl.dot(a, lower_centre, centre), right, at, width)
+        line = out + row_starts(top + (y - 1) * width, out_stride, OUT_ALIGN)
+        tl.store(line + out_offsets, sums, written & (y > first))
+        # Rotating the products' own accumulators would make ptxas serialise them.
+        sides, next_sides = (
+            plus(tl.dot(a, middle_sides), next_sides),
+            landed(tl.dot(a, upper_sides)),
+        )
+        upper, middle = _halves(tl.dot(a, centres))
+        centre, next_centre = middle + next_centre, upper
+
+    if partials is not None:  # from its own output, read again: the walk has no registers to spare
+        tl.debug_barrier()
+        own = out + row_starts(top, out_stride, OUT_ALIGN) + out_offsets
+        step = row_starts(width, out_stride, OUT_ALIGN)
+        count = tl.minimum(ROWS - 2, span - edge)
+        pivot = tl.sum(tl.load(own + first * step, written, 0).to(tl.float32), 0) / count
+        total = tl.zeros([ROWS, COLUMNS], tl.float32)
+        squares = total
+        for y in tl.range(first, last, num_stages=5):
+            values = tl.load(own + y * step, written, 0).to(tl.float32)
+            deviations = tl.where(written, values - pivot[None, :], 0)
+            total += deviations
+            squares += deviations * deviations
+        finish_moments(
+            count * (last - first), pivot, tl.sum(total, 0), tl.sum(squares, 0), (out_mean, out_var),
+            partials, tickets, outputs, pixels,
+        )  # fmt: skip

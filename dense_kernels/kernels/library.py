@@ -1,0 +1,174 @@
+"""Convolutions by cuDNN, MIOpen or oneDNN, between a device's own small kernels.
+
+The schedule and its memory stay as they are. Only the products are the library's: the device
+activates before them, and masks, sums and accumulates after them.
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import BackendWarning, LaunchError, NoKernelError
+from . import tape
+from .protocol import Gradient, Grid, Kernels, Moments, Norm, Sink, Window, as_features, same_size
+from .reference import conv_geometry
+from .scratch import Scratch
+
+KINDS = (
+    "1x1 forward",
+    "3x3 forward",
+    "stem forward",
+    "1x1 backward",
+    "3x3 backward",
+    "stem backward",
+)
+
+
+def _kind(weight: Tensor, direction: str) -> str:
+    return f"{'3x3' if math.prod(weight.shape[2:]) > 1 else '1x1'} {direction}"
+
+
+def _operands(window: Window, dtype: torch.dtype, *tensors: Tensor) -> tuple[Window, list[Tensor]]:
+    """Channels-last tensors of `dtype`. PyTorch has that layout for two and three axes only."""
+    if len(window.size) == 1:
+        window = Window(False, (1, *window.size), (1, *window.stride), (0, *window.padding))
+        tensors = tuple(tensor.unsqueeze(2) for tensor in tensors)
+    layout = torch.channels_last if len(window.size) == 2 else torch.channels_last_3d
+    return window, [
+        t.contiguous(memory_format=layout)
+        if t.dtype == dtype
+        else t.to(dtype, memory_format=layout)
+        for t in tensors
+    ]
+
+
+def _matrix(features: Tensor) -> Tensor:
+    return features.movedim(1, -1).contiguous().view(-1, features.shape[1])
+
+
+def _convolution(x: Tensor, weight: Tensor, window: Window, dtype: torch.dtype) -> Tensor:
+    # Also for a 1x1: a matrix product would follow other switches for TF32 than stock does.
+    window, (x, weight) = _operands(window, dtype, x, weight)
+    with torch.autocast(x.device.type, enabled=False):
+        return _matrix(torch.convolution(x, weight, None, *conv_geometry(window)))
+
+
+def _gradients(dy: Tensor, x: Tensor, weight: Tensor, window: Window, *wanted: bool) -> Any:
+    window, operands = _operands(window, dy.dtype, dy, x, weight)
+    backward = torch.ops.aten.convolution_backward.default
+    return backward(*operands, None, *conv_geometry(window), [*wanted, False])
+
+
+def _input_gradient(dy: Tensor, weight: Tensor, window: Window) -> Tensor:
+    unread = dy.new_empty(len(dy), *dy.shape[2:], weight.shape[1]).movedim(-1, 1)
+    return _matrix(_gradients(dy, unread, weight, window, True, False)[0])
+
+
+def _weight_gradient(dy: Tensor, x: Tensor, weight: Tensor, window: Window, out: Tensor) -> None:
+    out.copy_(_gradients(dy, x, weight, window, False, True)[1].view(out.shape))
+
+
+class LibraryKernels:
+    """See `Kernels`. All is `own`'s but the convolutions of `kinds`, and those that it declines.
+
+    If `strict`, a kernel that fails is an error.
+    """
+
+    def __init__(
+        self, own: Kernels, dtype: torch.dtype, kinds: Collection[str], strict: bool = False
+    ) -> None:
+        self._own, self._dtype, self._kinds, self._strict = own, dtype, kinds, strict
+        self._scratch = Scratch()
+        self.activates_outputs = own.activates_outputs or {"1x1 forward", "3x3 forward"} <= {*kinds}
+        self.settings = own.settings and (own.settings, *kinds, strict)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._own, name)
+
+    def _fused(self, kind: str, kernel: Callable[..., None], *args: object) -> bool:
+        if kind in self._kinds:
+            return False
+        try:
+            kernel(*args)
+        except LaunchError as error:
+            if self._strict:
+                raise
+            message = f"a {kind} convolution gives way to the library backend: {error}"
+            warnings.warn(message, BackendWarning, stacklevel=2)
+            return False
+        except NoKernelError:
+            return False
+        return True
+
+    def _operand(self, like: Tensor) -> Tensor:
+        return self._scratch.take(self._own, "operand", like.numel(), self._dtype).view(like.shape)
+
+    def _is_operand(self, x: Tensor) -> bool:
+        return x.is_contiguous() and x.dtype == self._dtype
+
+    def _settled(self, dy: Gradient, grid: Grid) -> Tensor:
+        settled = dy.partial
+        if dy.correction is not None or not self._is_operand(settled):
+            self._own.settle(dy, settled := self._operand(settled))
+        return as_features(settled, grid)
+
+    def _store(self, y: Tensor, out: Tensor, moments: Moments | None, then: Norm | None) -> None:
+        if moments is None:
+            self._own.activate(y, then, out)
+        else:
+            self._own.append(y[None].mT, out, moments)
+
+    def conv(
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        weight: Tensor,
+        grid: Grid,
+        out: Tensor,
+        moments: Moments | None,
+        then: Norm | None = None,
+        rough: bool = False,
+    ) -> None:
+        args = x, norm, weight, grid, out, moments, then, rough
+        if self._fused(_kind(weight, "forward"), self._own.conv, *args):
+            return
+        if norm is not None or not self._is_operand(x):
+            self._own.activate(x, norm, x := self._operand(x))
+        y = tape.compute(_convolution, as_features(x, grid), weight, same_size(weight), self._dtype)
+        self._store(y, out, moments, then)
+
+    def conv_backward(
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        weight: Tensor,
+        grid: Grid,
+        dy: Gradient,
+        sink: Sink,
+        dweight: Tensor | None,
+        rough: bool = False,
+    ) -> None:
+        args = x, norm, weight, grid, dy, sink, dweight, rough
+        if self._fused(_kind(weight, "backward"), self._own.conv_backward, *args):
+            return
+        settled, window = self._settled(dy, grid), same_size(weight)
+        g = tape.compute(_input_gradient, settled, weight, window)
+        self._own.activate_backward(x, norm, g, sink)
+        if dweight is not None:
+            tape.compute(_weight_gradient, settled, as_features(g, grid), weight, window, dweight)
+
+    def enter(
+        self, image: Tensor, weight: Tensor, window: Window, out: Tensor, moments: Moments | None
+    ) -> None:
+        if not self._fused("stem forward", self._own.enter, image, weight, window, out, moments):
+            y = tape.compute(_convolution, image, weight, window, self._dtype)
+            self._store(y, out, moments, None)
+
+    def enter_backward(self, image: Tensor, window: Window, dy: Gradient, dweight: Tensor) -> None:
+        if not self._fused("stem backward", self._own.enter_backward, image, window, dy, dweight):
+            settled = self._settled(dy, window.pooled(Grid.of(image)))
+            tape.compute(_weight_gradient, settled, image, dweight, window, dweight)

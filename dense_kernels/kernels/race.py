@@ -1,0 +1,99 @@
+"""Times a device's fused kernels against its library's, for each kind of convolution."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from ..errors import NoKernelError
+from . import tape
+from .library import KINDS, LibraryKernels
+from .protocol import Kernels
+from .samples import Layer, Sample, sample
+from .trial import Backend
+
+# A small layer and a large one. A card's large one must outlast its launches.
+_LAYERS = {
+    "cpu": (Layer(1, 14, 512), Layer(2, 56, 128)),
+    "cuda": (Layer(2, 14, 512), Layer(64, 28, 256)),
+}
+_ROUNDS = 2  # in each half
+_CLEAR_WIN = 0.9
+_LOPSIDED = 8
+
+
+class Times(NamedTuple):
+    """Each candidate's best seconds for both layers, in each half of the rounds."""
+
+    fused: tuple[float, ...]
+    library: tuple[float, ...]
+
+    def plus(self, rounds: list[list[float]]) -> "Times":
+        """With one more layer's rounds, each of which has both candidates' seconds."""
+        return Times._make(
+            (before[0] + min(seconds[:_ROUNDS]), before[1] + min(seconds[_ROUNDS:]))
+            for before, seconds in zip(self, zip(*rounds, strict=True), strict=True)
+        )
+
+    @property
+    def is_lopsided(self) -> bool:
+        """Whether the library is so slow that a larger layer could take it seconds."""
+        return min(self.library) > _LOPSIDED * max(self.fused)
+
+    def prefers_library(self, by_rule: bool) -> bool:
+        """The fixed rule's choice stands, unless the other is clearly faster in both halves."""
+        holder, challenger = (self.library, self.fused) if by_rule else (self.fused, self.library)
+        return by_rule != all(c < _CLEAR_WIN * h for c, h in zip(challenger, holder, strict=True))
+
+
+def race(own: Backend, device: torch.device, dtype: torch.dtype) -> dict[str, Times]:
+    def library() -> Kernels:
+        return LibraryKernels(own(device, dtype), dtype, KINDS)
+
+    # As a model's own tensors would, this teaches malloc to keep blocks instead of mapping each anew.
+    torch.empty(24 << 20, dtype=torch.uint8, device="cpu")
+    results, racing = dict.fromkeys(KINDS, Times((0.0, 0.0), (0.0, 0.0))), list(KINDS)
+    for layer in _LAYERS[device.type]:
+        timers = {}
+        for kind in racing:
+            work = sample(kind, layer, own(device, dtype), device, dtype)
+            try:
+                timers[kind] = _timer(work, lambda: own(device, dtype)), _timer(work, library)
+            except NoKernelError:
+                results[kind] = Times((math.inf, math.inf), (0.0, 0.0))
+        # All kinds take turns, so that a slow spell spoils one round of each.
+        rounds = [
+            {kind: [timer() for timer in pair] for kind, pair in timers.items()}
+            for _ in range(2 * _ROUNDS)
+        ]
+        for kind in timers:
+            results[kind] = results[kind].plus([each[kind] for each in rounds])
+        racing = [kind for kind in timers if not results[kind].is_lopsided]
+    return results
+
+
+def _timer(work: Sample, backend: Callable[[], Kernels]) -> Callable[[], float]:
+    """Times calls as a model makes them: from a tape, and with the host's time counted."""
+
+    def run() -> tape.Tensors:
+        work.run(kernels := backend())
+        kernels.finish()
+        return []
+
+    _, played = tape.record(work.tensors, run)
+    assert played is not None
+    device, addresses = work.tensors[0].device, [tensor.data_ptr() for tensor in work.tensors]
+    calls = 1 if device.type == "cpu" else 8
+    wait = torch.get_device_module(device).synchronize
+
+    def seconds() -> float:
+        wait()
+        start = time.perf_counter()
+        for _ in range(calls):
+            played.play(work.tensors, addresses)
+        wait()
+        return (time.perf_counter() - start) / calls
+
+    return seconds
