@@ -214,7 +214,9 @@ def main() -> int:
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, help=f"{usual} bf16")
     parser.add_argument("--cards", nargs="+", type=int, choices=CARDS, help=f"{usual} 90")
     options = parser.parse_args()
-    defaults: Any = (SHAPES, AUTOCAST, CARDS) if options.check else (["densenet121"], ["bf16"], [90])
+    defaults: Any = (
+        (SHAPES, AUTOCAST, CARDS) if options.check else (["densenet121"], ["bf16"], [90])
+    )
     chosen = options.models, options.precisions, options.cards
     jobs: Any = list(itertools.product(*[a or b for a, b in zip(chosen, defaults, strict=True)]))
     if options.check:

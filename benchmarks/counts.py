@@ -48,10 +48,12 @@ def inspect(binary: Any) -> Code:
         for at, line in listing.items()
         if (branch := re.search(r"\bBRA\b.*0x([0-9a-f]+)", line))
     }
-    # Waiting for a copy jumps to a stub after the program's end, and back.
-    end = max(at for at, line in listing.items() if "EXIT" in line)
+    # Waiting for a bulk copy jumps to a stub after the program's end, and back.
+    stubs = {at + 32 for at, line in listing.items() if "PHASECHK" in line and at + 16 in branches}
     loops = {
-        to: at for at, to in branches.items() if at < end and any(to <= p <= at for p in products)
+        to: at
+        for at, to in branches.items()
+        if at not in stubs and any(to <= p <= at for p in products)
     }
     depths = {at: sum(first <= at <= last for first, last in loops.items()) for at in listing}
     inner = {at: listing[at] for at, depth in depths.items() if depth == max(depths.values()) > 0}

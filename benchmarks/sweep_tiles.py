@@ -46,7 +46,7 @@ def sweep(
 ) -> Table:
     card, own = cards.card_of(device), TritonKernels(device, dtype)
     best, cases = (
-        tiles.table_for(card, dtype),
+        tiles.table_for(card, own.space.precision, dtype),
         [samples(own, device, dtype, batch, block) for block in blocks],
     )
 

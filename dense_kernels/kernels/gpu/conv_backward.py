@@ -129,7 +129,7 @@ def conv_backward(
     image_step: tl.int32, z_step: tl.int32, y_step: tl.int32,
     side_height: tl.int32, side_width: tl.int32, plane_rows: tl.int32, line_rows: tl.int32,
     dy: Pointer, dy_values: Pointer, dy_stride: tl.int32, outputs: tl.int32,
-    dy_offset: Unaligned, dy_slope: Unaligned, dy_mean: Unaligned,
+    dy_offset: Pointer, dy_slope: Pointer, dy_mean: Pointer,
     partial: Pointer, partial_stride: tl.int32, dgamma: Unaligned, dbeta: Unaligned,
     offset: Unaligned, slope: Unaligned, partials: Pointer, tickets: Pointer, shares: Pointer,
     run: tl.int32,
@@ -143,7 +143,7 @@ def conv_backward(
         partial (+)= s * g, and the rest of a `Sink`
         shares[group of rows] = D.T @ relu(bn(x)), laid out as a packed weight
 
-    RESIDENT says that TERMS + MORE_TERMS hold all terms, and then one launch does both. Otherwise
+    RESIDENT says that TERMS + MORE_TERMS hold all terms, and then one launch can do both. Otherwise
     one launch, without `shares`, loops over the terms; and another, without `partial`, has a
     program for every TERMS terms. With TAPS, `dy` is as `settle` leaves it with a border. UNFOLDED
     is as in `pointwise_forward`.
@@ -223,8 +223,7 @@ def conv_backward(
                 g = tl.dot(w, tl.trans(d), g, input_precision=PRECISION)
 
         if mean is not None:
-            # Rows past the end load as zero, which could activate to infinity.
-            centred = tl.where(owned[None, :], values.to(tl.float32) - shift[:, None], 0)
+            centred = values.to(tl.float32) - shift[:, None]
             before_relu = affine(centred, scale[:, None], bias[:, None])
         if partial is not None:
             if mean is not None:
@@ -237,7 +236,13 @@ def conv_backward(
             _store(sink, start, left, tl.trans(g.to(partial.dtype.element_ty)), TMA)
         if shares is not None:
             if mean is not None:
-                a = activated(before_relu, DTYPE, PRECISION, not TMA)
+                if (
+                    DTYPE == tl.float16
+                ):  # rows past the end load as 0, and could activate to infinity
+                    before_relu = tl.where(owned[None, :], before_relu, 0)
+                a = activated(
+                    before_relu, DTYPE, PRECISION, None if partial is None else g, not TMA
+                )
             else:
                 a = operand(values, DTYPE, PRECISION)
             dweight = tl.dot(a, d, dweight, input_precision=PRECISION)

@@ -79,7 +79,7 @@ def conv(
         "weight": weight, "X_ALIGN": alignment(x),
         "OUT_ALIGN": alignment(out), "PRECISION": space.precision,
     }  # fmt: skip
-    table = tiles.table_for(space.card, space.dtype, x.dtype)
+    table = space.table(x)
     if sides == (1, 1, 1):
         return Plan([_pointwise(space, scale, table, arguments | windows_of(grid) | then_of(then))])
     if sides[2] == 1 or then is not None:
@@ -152,7 +152,7 @@ def conv_backward(
 ) -> Plan:  # fmt: skip
     outputs, _, *sides = weight.shape
     taps, padded = math.prod(sides), round_up(outputs, 8)
-    table = tiles.table_for(space.card, space.dtype, x.dtype)
+    table = space.table(x)
     fused = table.fused_spatial if taps > 1 else table.fused_pointwise
     resident = tiles.resident_terms(taps * padded, fused.terms)
     launches, windows = [], windows_of(grid)
@@ -176,13 +176,12 @@ def conv_backward(
         **input_of(x, norm), **windows, "weight": weight, "taps": taps, "X_ALIGN": align,
         "UNFOLDED": False, "TMA": table.tma and align * x.itemsize == 16,
     }  # fmt: skip
-    if resident:
-        plan = _pass_over_x(space, fused, resident, arguments, dy, sink, dweight)
-        return Plan([*launches, *plan.launches], plan.shares)
-    launches += _pass_over_x(space, table.split, None, arguments, dy, sink, None).launches
-    if dweight is None:
-        return Plan(launches)
-    plan = _pass_over_x(space, table.split, None, arguments, dy, None, dweight)
+    tile = fused if resident else table.split
+    if dweight is not None and not (resident and (taps == 1 or table.fuses_spatial)):
+        launches += _pass_over_x(space, tile, resident, arguments, dy, sink, None).launches
+        plan = _pass_over_x(space, table.split, None, arguments, dy, None, dweight)
+    else:
+        plan = _pass_over_x(space, tile, resident, arguments, dy, sink, dweight)
     return Plan([*launches, *plan.launches], plan.shares)
 
 
@@ -192,9 +191,9 @@ def _pass_over_x(
 ) -> Plan:  # fmt: skip
     inputs, outputs, taps = arguments["inputs"], dy.partial.shape[1], arguments["taps"]
     terms, more_terms = resident or (tile.terms, 0)
-    if taps == 1 and more_terms:  # the weights' gradient alone then takes most of the registers
-        tile = tile._replace(rows=tile.rows // 2)
-    if inputs <= 64 < tile.columns:
+    if taps == 1 and sink is not None and (more_terms or (terms > 64 and not arguments["TMA"])):
+        tile = tile._replace(rows=min(tile.rows, 32))  # more would take too many registers
+    if inputs <= 64 < tile.columns and (terms <= 64 or space.card.capability == 90):
         tile = tile._replace(columns=64, warps=4)
     launch = backward_kernel.bind(
         0, **arguments, **gradient_of(dy), **sink_of(sink), **_tiled(tile._replace(terms=terms)),
@@ -255,7 +254,7 @@ def enter(
         "weight": packed,
         "OUT_ALIGN": alignment(out), "PRECISION": space.precision,
     }  # fmt: skip
-    table = tiles.table_for(space.card, space.dtype)
+    table = space.table(arguments["x"])
     return Plan([unfold, _pointwise(space, scale, table, arguments, unfolded=True)])
 
 
@@ -264,6 +263,6 @@ def enter_backward(
 ) -> Plan:
     unfold, arguments = _unfolded(space, image, window)
     arguments |= {"weight": None, "taps": 1, "UNFOLDED": True, "TMA": False}
-    tile = tiles.table_for(space.card, space.dtype).stem
+    tile = space.table(arguments["x"]).stem
     plan = _pass_over_x(space, tile, None, arguments, dy, None, _by_lines(dweight))
     return Plan([unfold, *plan.launches], plan.shares)

@@ -112,11 +112,15 @@ def operand(x: Block, dtype: tl.constexpr, PRECISION: tl.constexpr) -> Block:
 
 @triton.jit
 def narrowed(
-    x: Block, dtype: tl.constexpr, RELU: tl.constexpr, PINNED: tl.constexpr = False
+    x: Block,
+    dtype: tl.constexpr,
+    RELU: tl.constexpr,
+    beside: Block = None,
+    PINNED: tl.constexpr = False,
 ) -> Block:
     """`x` or its ReLU as `dtype`. One instruction does that for two 16-bit values, and keeps NaN.
 
-    Unless it is PINNED, Triton may move it, and all before it, into its consumer's layout.
+    A tile `beside` it is not read, but keeps Triton from computing `x` again in another layout.
     """
     if dtype == tl.float32:
         return relu(x) if RELU else x
@@ -124,16 +128,21 @@ def narrowed(
         CODE: tl.constexpr = "cvt.rn.relu." if RELU else "cvt.rn."
         PAIR: tl.constexpr = "f16x2" if dtype == tl.float16 else "bf16x2"
         return tl.inline_asm_elementwise(
-            CODE + PAIR + ".f32 $0, $2, $1;", "=r,r,r", [x], x.to(dtype).dtype, not PINNED, pack=2
-        )
+            CODE + PAIR + ".f32 $0, $2, $1;", "=r,r,r,r,r", [x, x if beside is None or PINNED else beside],
+            x.to(dtype).dtype, is_pure=not PINNED, pack=2,
+        )  # fmt: skip
 
 
 @triton.jit
 def activated(
-    x: Block, dtype: tl.constexpr, PRECISION: tl.constexpr, PINNED: tl.constexpr = False
+    x: Block,
+    dtype: tl.constexpr,
+    PRECISION: tl.constexpr,
+    beside: Block = None,
+    PINNED: tl.constexpr = False,
 ) -> Block:
     """`operand(relu(x))`."""
-    return operand(narrowed(x, dtype, True, PINNED), dtype, PRECISION)
+    return operand(narrowed(x, dtype, True, beside, PINNED), dtype, PRECISION)
 
 
 @triton.jit

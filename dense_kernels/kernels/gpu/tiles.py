@@ -25,14 +25,34 @@ class Table(NamedTuple):
     fused_spatial: Tile
     split: Tile  # backward in two launches
     stem: Tile  # a first convolution's backward
+    fuses_spatial: bool = False  # mma needs the weights in registers, as well as their gradient
     tma: bool = False
 
 
 _SMALL_POINTWISE = (Tile(64, 64, 64, 4, 3), Tile(32, 32, 64, 4, 3, False))
 _SMALL_SPATIAL = (Tile(32, 32, 32, 4, 3), Tile(16, 16, 64, 2, 3))
 
+_MMA = Table(
+    pointwise=(Tile(64, 128, 32, 4, 3), *_SMALL_POINTWISE),
+    spatial=(Tile(64, 32, 32, 4, 3), *_SMALL_SPATIAL),
+    walk=None,
+    fused_pointwise=Tile(32, 128, 128, 8, 3),
+    fused_spatial=Tile(32, 64, 288, 4, 2),
+    split=Tile(32, 128, 64, 4, 3),
+    stem=Tile(32, 128, 64, 4, 3),
+)
+_FLOAT32 = Table(
+    pointwise=(Tile(128, 64, 32, 8, 3), Tile(32, 32, 32, 4, 3, False)),
+    spatial=(Tile(64, 32, 32, 4, 3), Tile(16, 16, 32, 2, 3)),
+    walk=None,
+    fused_pointwise=Tile(32, 64, 64, 8, 2),
+    fused_spatial=Tile(32, 64, 0, 8, 2),
+    split=Tile(32, 64, 32, 4, 2),
+    stem=Tile(32, 64, 64, 4, 2),
+)
+
 TABLES = {
-    "hopper": Table(
+    "wgmma": Table(
         pointwise=(Tile(128, 128, 64, 8, 4), *_SMALL_POINTWISE),
         spatial=(Tile(128, 32, 64, 8, 3), *_SMALL_SPATIAL),
         walk=Tile(128, 32, 128, 8, 3),
@@ -40,33 +60,31 @@ TABLES = {
         fused_spatial=Tile(32, 128, 288, 8, 3),
         split=Tile(64, 64, 64, 4, 3),
         stem=Tile(64, 128, 64, 8, 3),
+        fuses_spatial=True,
         tma=True,
     ),
-    "other": Table(
-        pointwise=(Tile(64, 128, 32, 4, 3), *_SMALL_POINTWISE),
-        spatial=(Tile(64, 32, 32, 4, 3), *_SMALL_SPATIAL),
-        walk=None,
-        fused_pointwise=Tile(32, 64, 192, 8, 2),
-        fused_spatial=Tile(16, 64, 288, 8, 2),
-        split=Tile(64, 64, 32, 4, 2),
-        stem=Tile(32, 128, 64, 4, 3),
+    "wgmma in tf32": _FLOAT32._replace(
+        pointwise=(Tile(128, 128, 32, 8, 4), *_FLOAT32.pointwise[1:]),
+        fused_pointwise=Tile(32, 128, 128, 8, 2),
+        split=Tile(64, 128, 64, 8, 3),
+        tma=True,
     ),
-    "float32": Table(
-        pointwise=(Tile(128, 64, 32, 8, 3), Tile(32, 32, 32, 4, 3, False)),
-        spatial=(Tile(64, 32, 32, 4, 3), Tile(16, 16, 32, 2, 3)),
-        walk=None,
-        fused_pointwise=Tile(32, 64, 64, 8, 2),
-        fused_spatial=Tile(32, 64, 0, 8, 2),
-        split=Tile(32, 64, 32, 4, 2),
-        stem=Tile(32, 64, 64, 4, 2),
+    "mma, 160 KiB": _MMA._replace(
+        pointwise=(Tile(128, 128, 64, 8, 3), *_SMALL_POINTWISE),
+        fused_spatial=Tile(32, 128, 288, 8, 3),
     ),
+    "mma": _MMA,
+    "float32": _FLOAT32,
 }
 
 
-def table_for(card: Card, *dtypes: torch.dtype) -> Table:
+def table_for(card: Card, precision: str, *dtypes: torch.dtype) -> Table:
+    has_wgmma = card.capability == 90
     if torch.float32 in dtypes:
-        return TABLES["float32"]
-    return TABLES["hopper" if card.capability == 90 else "other"]
+        return TABLES["wgmma in tf32" if has_wgmma and precision == "tf32" else "float32"]
+    if has_wgmma:
+        return TABLES["wgmma"]
+    return TABLES["mma, 160 KiB" if card.shared_bytes >= 160 << 10 else "mma"]
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..reference import ReferenceKernels
 from ..scratch import Scratch
-from . import cards, weights
+from . import cards, tiles, weights
 from .arguments import Arguments
 from .binaries import Launch
 from .tiles import ceil_div, run_length
@@ -36,6 +36,9 @@ class Workspace:
         self._tickets: Tensor | None = None  # zero between launches
         self._allocator, self._scratch = ReferenceKernels(device, dtype), Scratch()
         self._pending: list[weights.Shares] = []
+
+    def table(self, x: Tensor) -> tiles.Table:
+        return tiles.table_for(self.card, self.precision, self.dtype, x.dtype)
 
     def matrix(self, purpose: str, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
         return self._scratch.take(self._allocator, purpose, rows * columns, dtype).view(
