@@ -1,12 +1,12 @@
 """A stage as one node of the autograd graph."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import operators, passes, running
+from . import layouts, leaves, operators, passes, running
 from .errors import InputError
 from .kernels.protocol import Grid, as_features
 from .kernels.tape import Tensors
@@ -27,8 +27,13 @@ class Call(NamedTuple):
         """`grid` and `channels` are those of the buffer's first columns."""
         reads = stage.columns(channels).reads
         tracked = [(reads[at], entry) for at, entry in enumerate(buffers) if entry is not None]
-        updates = Updates(tracked, grid.pixels, stage.options.group)
+        updates = Updates.of(tracked, grid.pixels if stage.options.group is None else None)
         return Call(stage.outline(), stage.tensors(), updates)
+
+    def mapped(self, function: Callable[[Any], Any]) -> "Call":
+        outline, tensors, (spans, momenta, means, variances, counters, pixels, together) = self
+        buffers = function(means), function(variances), function(counters)
+        return Call(outline, function(tensors), Updates(spans, momenta, *buffers, pixels, together))
 
 
 def is_differentiated(x: Tensor, tensors: Tensors) -> bool:
@@ -108,14 +113,23 @@ class _StageFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         kept = ctx.saved_tensors
+        if type(dy) is not Tensor and type(dy).__torch_dispatch__ is Tensor.__torch_dispatch__:
+            with torch._C.DisableTorchFunctionSubclass():  # as stock's backward, in C++, ignores it
+                dy = dy.as_subclass(Tensor)
         if _describe(kept) != ctx.description:
             raise InputError(
                 "a parameter or a saved tensor changed its shape, dtype or device between forward "
                 "and backward"
             )
+        if torch.is_grad_enabled() or not _are_ordinary(dy, kept):
+            return (
+                None,
+                None,
+                None,
+                *_replayed_gradients(ctx, kept[: ctx.count], kept[ctx.count :], dy),
+            )
+        dy, *kept = _resolved([dy, *kept])
         tensors, saved = kept[: ctx.count], kept[ctx.count :]
-        if torch.is_grad_enabled() or not _is_ordinary(dy):
-            return None, None, None, *_replayed_gradients(ctx, tensors, saved, dy)
         needed = ctx.needs_input_grad[3:]
         return (
             None,
@@ -125,13 +139,26 @@ class _StageFunction(torch.autograd.Function):
         )
 
 
-def _is_ordinary(dy: Tensor) -> bool:
-    """Whether the gradient is plain memory, rather than batched, dual or being traced."""
+def _resolved(tensors: list[Any]) -> list[Any]:
+    """The tensors, with a copy of each that is only lazily negated or zero."""
+    present = [tensor for tensor in tensors if tensor is not None]
+    if not (any(map(Tensor.is_neg, present)) or any(map(Tensor._is_zerotensor, present))):
+        return tensors
+    return [
+        t
+        if t is None or leaves.is_plain(t)
+        else torch.empty(t.shape, dtype=t.dtype, device=t.device).copy_(t)
+        for t in tensors
+    ]
+
+
+def _are_ordinary(dy: Tensor, kept: Sequence[Tensor | None]) -> bool:
+    """Whether they are memory, rather than of a subclass, batched, dual or being traced."""
     return (
-        torch._C._has_storage(dy)
+        {type(dy), *map(type, kept)} <= {Tensor, torch.nn.Parameter, type(None)}
+        and torch._C._has_storage(dy)
         and not torch._C._are_functorch_transforms_active()
         and torch.autograd.forward_ad._current_level < 0
-        and type(dy).__torch_dispatch__ is Tensor.__torch_dispatch__
     )
 
 
@@ -148,7 +175,7 @@ def _replayed_gradients(
         values = as_features(span.of(buffer.detach()), ctx.signature.grid)
     with torch.enable_grad():
         # Aliases stop the search for gradients here, even if a parameter is also used upstream.
-        aliases = [t if t is None else t.view_as(t) for t in tensors]
+        aliases = [t if t is None else layouts.keeping_layout(t) for t in tensors]
         inputs: list[Any] = [_Graft.apply(values, ctx.anchor), *aliases]
         y = replay(ctx.outline.filled(aliases), inputs[0])
         wanted = [t for t, flag in zip(inputs, needed, strict=True) if flag]

@@ -7,15 +7,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from . import eligibility
+from . import eligibility, synchronised
 from .preserving import buffers_of, copies_in_place_of
 
 
-def can_recompute(x: Tensor) -> bool:
+def can_recompute(owner: nn.Module, x: Tensor) -> bool:
+    """A second run of a `SyncBatchNorm` would make exchanges that other ranks do not."""
     return (
         torch.is_grad_enabled()
         and not torch.compiler.is_compiling()
         and eligibility.tensor_obstacle(x) is None
+        and not synchronised.within(owner)
     )
 
 

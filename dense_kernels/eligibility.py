@@ -8,11 +8,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules import module as module_globals
 
-from . import kernels, leaves, validation
+from . import kernels, leaves, patches, synchronised, validation
 from .autograd import Call
 from .errors import InputError
 from .kernels.protocol import Grid, Window
@@ -21,6 +20,7 @@ from .stage import UNIT_MASK, UNIT_TENSORS, Entry, Options, Stage, Unit
 from .structure import Composite, Dense, Described, Dropout, Ineligible, Layers, Step
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_INSTANCE_METHODS = ("_call_impl", *patches.METHODS[1:-1])
 _MAX_PIXELS = 2**30  # row numbers, and sums of two, are 32-bit on a GPU
 _MAX_WINDOW = 256  # a maximum's place is kept in a byte
 _MAX_ENTRY_CHANNELS, _MAX_ENTRY_TERMS = 8, 2048  # keeps a chunk of unfolded windows in the cache
@@ -52,8 +52,6 @@ def tensor_obstacle(x: object) -> Obstacle | None:
     # In torch 2.11, is_exporting() also says True under torch.compile.
     if torch.compiler._is_exporting_flag:
         return Obstacle("the model is being exported")
-    if x.is_meta:
-        return Obstacle("the input is on the meta device")
     if torch._C._are_functorch_transforms_active():
         return Obstacle("a torch.func transform is active", expected=False)
     if torch.autograd.forward_ad._current_level >= 0:
@@ -64,7 +62,9 @@ def tensor_obstacle(x: object) -> Obstacle | None:
         if torch._C._len_torch_dispatch_stack() or _function_mode_is_active():
             return Obstacle("a mode that intercepts operators is active")
     if not leaves.is_plain(x):
-        return Obstacle(f"the input is a {type(x).__name__} of layout {x.layout}", expected=False)
+        return Obstacle(f"the input is {leaves.describe(x)}", expected=False)
+    if x.is_meta:
+        return Obstacle("the input is on the meta device")
     return None
 
 
@@ -75,20 +75,49 @@ def _function_mode_is_active() -> bool:
     )
 
 
-def is_observed(step: Step) -> bool:
-    """Whether calling `step` does anything but run its class's `forward`."""
-    return not isinstance(step, Dropout) and bool(
+def patch_of(cls: type) -> str:
+    return patches.patch_now(cls) if torch.compiler.is_compiling() else patches.patch_of(cls)
+
+
+def require_unpatched(cls: type) -> None:
+    if patch := patch_of(cls):
+        raise Ineligible(f"{patch} is patched")
+
+
+def observer(step: Step) -> str:
+    """What calling `step` would do besides running its class's own `forward`, or nothing."""
+    if isinstance(step, Dropout):
+        patch = patch_of(nn.Dropout)
+    elif (
         step._forward_hooks
         or step._forward_pre_hooks
         or step._backward_hooks
         or step._backward_pre_hooks
-        or "forward" in step.__dict__
-    )
+    ):
+        return "has a hook"
+    else:
+        state, cls = step.__dict__, type(step)
+        if "forward" in state and not isinstance(state["forward"], synchronised.StandIn):
+            return "has a patched forward"
+        for name in _INSTANCE_METHODS:
+            if name in state:
+                return f"has a patched {name}"
+        if leaves.is_stock(step):
+            patch = patch_of(cls)
+        elif cls.__call__ is not nn.Module.__call__ or cls._call_impl is not nn.Module._call_impl:
+            patch = f"{cls.__name__}.__call__"
+        else:
+            patch = patch_of(Dense if isinstance(step, Dense) else nn.Module)
+    return patch and f"passes through a patched {patch}"
+
+
+def is_observed(step: Step) -> bool:
+    return observer(step) != ""
 
 
 def require_unobserved(step: Step) -> None:
-    if is_observed(step):
-        raise Ineligible(f"a {type(step).__name__} inside has a hook or a patched forward")
+    if found := observer(step):
+        raise Ineligible(f"a {type(step).__name__} inside {found}")
 
 
 def keeps_its_forward(module: Described) -> bool:
@@ -249,6 +278,10 @@ class Reader:
                 pixels = 1 if by_channel else math.prod(self.grid.sizes)
                 shape = (self.grid.batch, pixels, unit.outputs)
                 masks.append(Mask(index * UNIT_TENSORS + UNIT_MASK, shape, rate))
+        updated = [each.running.mean for each in found if each.running is not None]
+        frozen = [each.unit.mean for each in found if each.unit.mean is not None]
+        if not torch.compiler.is_compiling() and {*map(id, updated)} & {*map(id, frozen)}:
+            raise Ineligible("one BatchNorm reads the statistics that another updates")
         call = Call.of(stage, self.grid, self.x.shape[1], [each.running for each in found])
         return Match(call, masks, tail[-1].end if tail else 0)
 
@@ -337,7 +370,7 @@ class Reader:
             )
             if running.momentum is None and running.batches is None:
                 raise Ineligible("a BatchNorm has neither a momentum nor a batch count")
-        group = _group(norm) if kind.synchronised and training else None
+        group = synchronised.group_of(norm)
         unit = self.normalisation(
             channels,
             _attribute(norm, affine, "weight"),
@@ -366,7 +399,7 @@ class Reader:
             if vector is None:
                 continue
             if not leaves.is_plain(vector):
-                raise Ineligible(f"a BatchNorm holds a {type(vector).__name__}")
+                raise Ineligible(f"a BatchNorm holds {leaves.describe(vector)}")
             if vector.shape != (channels,):
                 validation.check_channels(self.x, vector.numel(), channels)
                 raise Ineligible("a BatchNorm's tensors are not vectors")
@@ -397,6 +430,8 @@ class Reader:
         conv: Any = steps[at]
         require_unobserved(conv)
         weight = _attribute(conv, conv._parameters, "weight")
+        if not leaves.is_plain(weight):
+            raise Ineligible(f"a convolution holds {leaves.describe(weight)}")
         ones = (1,) * self.axes
         if conv.stride != ones or conv.dilation != ones or conv.groups != 1:
             raise Ineligible("a convolution is strided, dilated or grouped")
@@ -429,9 +464,7 @@ class Reader:
             if tensor is None:
                 continue
             if not leaves.is_plain(tensor):
-                raise Ineligible(
-                    f"a convolution holds a {type(tensor).__name__} of layout {tensor.layout}"
-                )
+                raise Ineligible(f"a convolution holds {leaves.describe(tensor)}")
             if tensor.device != self.device or tensor.dtype != self.dtype:
                 validation.check_weight(self.x, tensor)
         outputs, inputs, *sides = weight.shape
@@ -446,11 +479,4 @@ class Reader:
 def _name(steps: Sequence[Step], at: int) -> str:
     if at >= len(steps):
         return "nothing"
-    return type(steps[at]).__name__ + (" with a hook" if is_observed(steps[at]) else "")
-
-
-def _group(norm: nn.SyncBatchNorm) -> Any:
-    if not (dist.is_available() and dist.is_initialized()):
-        return None
-    group = norm.process_group or dist.group.WORLD
-    return group if dist.get_world_size(group) > 1 else None
+    return type(steps[at]).__name__ + (f" that {found}" if (found := observer(steps[at])) else "")

@@ -1,39 +1,39 @@
 """Batch statistics shared between processes, for `SyncBatchNorm`.
 
-A channel is exchanged once in forward and once in backward, however many BNs read it.
+Each BN makes the very collectives that the stock module would. So ranks agree however each runs
+it: fused, or as a module because something is hooked there.
 """
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .kernels.protocol import Correction, Moments
+from .kernels.protocol import Moments
 
 
-def total_pixels(pixels: int, like: Tensor, group: dist.ProcessGroup) -> Tensor:
-    """The number of values per channel over all ranks, which may hold unequal batches."""
-    total = like.new_full((), pixels, dtype=torch.float64)
-    dist.all_reduce(total, group=group)
-    return total
-
-
-def merge_moments(moments: Moments, pixels: int, group: dist.ProcessGroup) -> None:
-    """Replaces this rank's moments by those of all ranks' values."""
-    local = torch.stack([*moments, torch.full_like(moments.mean, pixels)])
+def merged_moments(
+    local: Moments, pixels: int, eps: float, group: dist.ProcessGroup
+) -> tuple[Moments, Tensor]:
+    """The moments of all ranks' values, and how many there are. Ranks may hold unequal batches."""
+    mean, var = local
+    own = torch.cat([mean, (var + eps).rsqrt(), mean.new_full((1,), pixels)])
     if not pixels:
-        local.zero_()
-    ranks = [torch.empty_like(local) for _ in range(dist.get_world_size(group))]
-    dist.all_gather(ranks, local, group=group)
-    means, variances, counts = torch.stack(ranks, 1).double()
-    shares = counts / counts.sum(0)
-    mean = (shares * means).sum(0)
-    moments.var.copy_((shares * (variances + (means - mean).square())).sum(0))
-    moments.mean.copy_(mean)
+        own.zero_()
+    ranks = own.new_empty(dist.get_world_size(group), len(own))
+    if group._get_backend_name() == "gloo":
+        dist.all_gather(list(ranks), own, group=group)
+    else:
+        dist.all_gather_into_tensor(ranks, own, group=group)
+    means, rstds, counts = ranks.double().split([len(mean), len(mean), 1], 1)
+    shares = counts / counts.sum()
+    variances = (rstds**-2 - eps).clamp(min=0).where(counts > 0, 0)
+    merged = (shares * means).sum(0)
+    spread = (shares * (variances + (means - merged).square())).sum(0)
+    return Moments(merged.to(mean.dtype), spread.to(mean.dtype)), counts.sum().to(mean.dtype)
 
 
-def merge_correction(correction: Correction, pixels: int, group: dist.ProcessGroup) -> None:
-    """Replaces this rank's correction, a mean over its own rows, by the mean over all ranks'."""
-    sums = torch.stack([correction.offset, correction.slope, torch.ones_like(correction.offset)])
-    dist.all_reduce(sums.mul_(pixels), group=group)
-    correction.offset.copy_(sums[0] / sums[2])
-    correction.slope.copy_(sums[1] / sums[2])
+def merged_sums(total: Tensor, moment: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, ...]:
+    """`sum(g)` and `sum(g * (x - mean))` over all ranks."""
+    sums = torch.cat([total, moment])
+    dist.all_reduce(sums, group=group)
+    return sums.chunk(2)

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from . import paths
-from .convert.fusing import looks_dense
-from .convert.recipes import block_recipe
+from .convert.fusing import as_block, looks_dense
 from .preserving import preserved
 from .structure import Dense, Ineligible
 
@@ -53,7 +52,7 @@ def _blocks(
         yield BlockPath(name, False, None, "its fused forward was not called")
     elif module._modules:
         try:
-            block_recipe(module)
+            as_block(module)
             yield BlockPath(name, False, None, "it is not converted; call fuse()")
         except Ineligible as ineligible:
             if looks_dense(module):

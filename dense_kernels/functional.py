@@ -1,15 +1,13 @@
 """The fused BN-ReLU-Conv as a function."""
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
-from . import eligibility, validation
+from . import eligibility, layouts, leaves, patches, validation
 from .autograd import Call, run_stage
 from .errors import InputError
-from .runner import looks_channels_last
 from .running import Running
-from .stage import Stage
+from .stage import Signature, Stage
 from .structure import Ineligible
 
 
@@ -36,7 +34,10 @@ def bn_relu_conv(
             "expected a conv_weight with one to three kernel axes of odd size, "
             f"got shape {tuple(conv_weight.shape)}"
         )
-    if eligibility.obstacle(x) is None:
+    patches.refresh()
+    stock = leaves.NORMS[len(sides) - 1], nn.ReLU, leaves.CONVS[len(sides) - 1]
+    patched = [eligibility.patch_of(cls).startswith("torch.") for cls in stock]  # its functions
+    if eligibility.obstacle(x) is None and leaves.is_plain(conv_weight) and not any(patched):
         validation.check_rank(x, len(sides))
         validation.check_channels(x, conv_weight.shape[1], x.shape[1])
         validation.check_weight(x, conv_weight)
@@ -46,7 +47,7 @@ def bn_relu_conv(
                 channels, bn_weight, bn_bias, running_mean, running_var, training, eps
             )
             unit = reader.convolution(unit, channels, conv_weight, None)
-            options = reader.options()._replace(channels_last=looks_channels_last(x))
+            options = reader.options()
         except Ineligible:
             pass
         else:
@@ -54,9 +55,11 @@ def bn_relu_conv(
             if training and running_mean is not None and running_var is not None:
                 running = Running(running_mean, running_var, None, momentum)
             stage = Stage((), (unit,), None, options)
+            last, _ = layouts.after(stage, Signature.of(x), layouts.Layout.of(x), x.is_cpu)
+            stage = stage._replace(options=options._replace(channels_last=last))
             return run_stage(Call.of(stage, reader.grid, channels, [running]), x)
     y = functional.batch_norm(
         x, running_mean, running_var, bn_weight, bn_bias, training, momentum, eps
     )
-    conv = (torch.conv1d, torch.conv2d, torch.conv3d)[len(sides) - 1]
-    return conv(y.relu_(), conv_weight, padding=[side // 2 for side in sides])
+    conv = (functional.conv1d, functional.conv2d, functional.conv3d)[len(sides) - 1]
+    return conv(functional.relu(y, True), conv_weight, padding=[side // 2 for side in sides])

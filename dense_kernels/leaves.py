@@ -40,12 +40,33 @@ MAX_POOLS = (nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d)
 GLOBAL_POOLS = (nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d, nn.AdaptiveAvgPool3d)
 CHANNEL_DROPOUTS = (nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 DROPOUTS = (Dropout, nn.Dropout, *CHANNEL_DROPOUTS)
+_STOCK = frozenset((
+    *CONVS, *AVERAGE_POOLS, *MAX_POOLS, *GLOBAL_POOLS, *DROPOUTS[1:],
+    nn.ReLU, nn.Identity, nn.Flatten, nn.Sequential,
+))  # fmt: skip
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether a kernel can read it as strided memory."""
-    ordinary = type(tensor) in (Tensor, nn.Parameter)
-    return ordinary and tensor.layout == torch.strided and not tensor.is_nested
+    """Whether a kernel can read its values as strided memory. It asks nothing of a subclass."""
+    if (
+        type(tensor) not in (Tensor, nn.Parameter)
+        or tensor.layout != torch.strided
+        or tensor.is_nested
+    ):
+        return False
+    return torch.compiler.is_compiling() or not (tensor.is_neg() or tensor._is_zerotensor())
+
+
+def describe(tensor: Tensor) -> str:
+    """What is not plain about it."""
+    if type(tensor) not in (Tensor, nn.Parameter):
+        return f"a {type(tensor).__name__}"
+    return "a tensor whose values are not laid out in its memory"
+
+
+def is_stock(step: Step) -> bool:
+    """Whether it is of a class whose call the fused path may skip."""
+    return type(step) in _STOCK or norm_kind(step) is not None
 
 
 def norm_kind(step: Step) -> NormKind | None:
@@ -63,7 +84,7 @@ def per_axis(value: object, axes: int) -> tuple[int, ...]:
 
 
 def conv_window(conv: nn.Conv1d | nn.Conv2d | nn.Conv3d) -> Window | None:
-    if isinstance(conv.padding, str):
+    if isinstance(conv.padding, str) or not is_plain(conv.weight):
         return None
     reach = tuple(
         d * (k - 1) + 1 for k, d in zip(conv.weight.shape[2:], conv.dilation, strict=False)

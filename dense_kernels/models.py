@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from . import leaves, runner
+from . import eligibility, leaves, runner
 from .modules import DenseBlock, FusedSequential, Transition, for_axes, per_layer, require_positive
 from .structure import Composite, Step
 from .weights import Weights, build_with_weights
@@ -113,13 +113,10 @@ class DenseNet(Composite, describes_forward=True):
         nn.init.zeros_(self.classifier.bias)
 
     def _steps(self) -> list[Step]:
-        return [
-            self.features,
-            _RELU,
-            _GLOBAL_POOLS[self.spatial_dims - 1],
-            _FLATTEN,
-            self.classifier,
-        ]
+        head = _RELU, _GLOBAL_POOLS[self.spatial_dims - 1], _FLATTEN
+        for step in head:  # a patch to its class is none to the function
+            eligibility.require_unobserved(step)
+        return [self.features, *head, self.classifier]
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():

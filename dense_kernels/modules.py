@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from . import checkpointing, eligibility, leaves, runner
+from . import checkpointing, eligibility, leaves, patches, runner
 from .structure import Composite, Dense, Dropout, Ineligible, Layers, Step
 
 
@@ -62,6 +62,7 @@ class FusedSequential(Composite, nn.Sequential, describes_forward=True):
     """An `nn.Sequential` that fuses the dense blocks, BNs, ReLUs, convolutions and pools in it."""
 
     def _steps(self) -> list[Step]:
+        eligibility.require_unpatched(nn.Sequential)
         return list(self._modules.values())
 
     def __getitem__(self, index: Any) -> Any:
@@ -74,6 +75,7 @@ class FusedSequential(Composite, nn.Sequential, describes_forward=True):
             fused = runner.run_composite(self, input)
             if fused is not None:
                 return fused
+            return super().forward(input)
         for module in self:
             input = module(input)
         return input
@@ -173,11 +175,13 @@ class DenseLayer(Composite, describes_forward=True):
         return steps + dropout
 
     def _concatenated(self, *features: Tensor) -> Tensor:
+        patches.refresh()
         # A hook can tell the copy that stock makes even of a single tensor.
         alone = (
             len(features) == 1
             and leaves.norm_kind(self.norm1)
             and not eligibility.is_observed(self.norm1)
+            and not eligibility.patch_of(Dense)
         )
         x = (
             features[0]
@@ -204,7 +208,7 @@ class DenseLayer(Composite, describes_forward=True):
             features = input
         if not torch.jit.is_scripting():  # noqa: SIM102
             if isinstance(features, (list, tuple)) and isinstance(features[0], Tensor):
-                if self.memory_efficient and checkpointing.can_recompute(features[0]):
+                if self.memory_efficient and checkpointing.can_recompute(self, features[0]):
                     return checkpointing.recomputed(self, self._concatenated, *features)
                 return self._concatenated(*features)
         return self._stock(torch.cat(features, 1))
@@ -250,6 +254,7 @@ class DenseBlock(Dense, nn.ModuleDict, describes_forward=True):
 
     def _layers(self) -> Layers:
         steps, memory_efficient = [], False
+        eligibility.require_unpatched(Dense)
         for layer in self._modules.values():
             if not isinstance(layer, DenseLayer) or not eligibility.keeps_its_forward(layer):
                 raise Ineligible(f"a layer is a {type(layer).__name__}, with a forward of its own")

@@ -1,8 +1,10 @@
 """A stage's two passes as functions of flat lists of tensors, on the stage's backend."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from . import kernels, schedule
@@ -88,6 +90,12 @@ def _run(
     assert tensors[0] is not None
     # Exchanges with other processes cannot be recorded.
     plan = (outline, details) if options.group is None and backend is None else None
-    return kernels.run(
-        backend or options.backend, tensors[0].device, options.dtype, work, plan, tensors
-    )
+    profiled = torch.autograd._profiler_enabled() and backend is None
+    with (
+        torch.profiler.record_function("dense_kernels::pass")
+        if profiled
+        else contextlib.nullcontext()
+    ):
+        return kernels.run(
+            backend or options.backend, tensors[0].device, options.dtype, work, plan, tensors
+        )

@@ -74,6 +74,10 @@ def _walk(events: Iterable[Any]) -> Iterator[Any]:
 
 def _allocations(step: Callable[[], object], device: torch.device) -> list[_Event]:
     """What `step` allocates on `device`, and which of that it releases, in order."""
+    if torch.autograd._profiler_enabled():
+        raise RuntimeError(
+            "memory cannot be profiled inside another profiler, as PyTorch runs one at a time"
+        )
     os.environ.setdefault("KINETO_LOG_LEVEL", "99")  # or each profile prints several lines
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profiler:
         step()

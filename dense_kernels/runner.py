@@ -1,17 +1,28 @@
 """Runs a module's steps, as fused stages wherever they are eligible and one by one elsewhere."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from . import eligibility, kernels, leaves, memo, passes, paths, validation
+from . import (
+    eligibility,
+    kernels,
+    layouts,
+    leaves,
+    memo,
+    passes,
+    patches,
+    paths,
+    synchronised,
+    validation,
+)
 from .autograd import Call, is_differentiated, run_stage
 from .eligibility import Match, Reader
+from .layouts import Layout
 from .stage import Signature
-from .structure import Composite, Dense, Ineligible, Step
+from .structure import Composite, Dense, Described, Ineligible, Step
 
 _LONGEST_TAIL = 5  # BN, ReLU, convolution, dropout, pool
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -23,8 +34,19 @@ class _Run(NamedTuple):
     matches: list[Match]
     length: int  # how many steps they cover
     blocks: list[int]  # which of those are dense blocks
+    channels_last: bool  # stock's output is
+    layout: Layout  # how that counts for the next step
     inference: passes.Inference | None  # unless a stage drops out or updates statistics
     validated: bool = False  # the input is known to pass through all later steps too
+
+    def mapped(self, function: Callable[[Any], Any]) -> "_Run":
+        matches = [
+            Match(call.mapped(function), masks, length) for call, masks, length in self.matches
+        ]
+        inference = self.inference and passes.Inference(
+            self.inference.outlines, function(self.inference.tensors)
+        )
+        return self._replace(matches=matches, inference=inference)
 
     @property
     def backend(self) -> str:
@@ -33,6 +55,8 @@ class _Run(NamedTuple):
 
 def run_composite(module: Composite, x: Tensor) -> Tensor | None:
     """The module's output, or None if its stock `forward` must run."""
+    if (y := _prepared(module, x)) is not None:
+        return y
     if _carries_metadata(x):
         return _rewrapped(lambda plain: run_composite(module, plain), x)
     if eligibility.obstacle(x) is not None:
@@ -46,6 +70,8 @@ def run_composite(module: Composite, x: Tensor) -> Tensor | None:
 
 def run_block(block: Dense, x: Tensor) -> Tensor | None:
     """The block's output, or None if its stock `forward` must run."""
+    if (y := _prepared(block, x)) is not None:
+        return y
     if _carries_metadata(x):
         return _rewrapped(lambda plain: run_block(block, plain), x)
     if (obstacle := eligibility.obstacle(x)) is not None:
@@ -55,26 +81,26 @@ def run_block(block: Dense, x: Tensor) -> Tensor | None:
     try:
         if backend == "stock" and not block._layers().memory_efficient:
             raise Ineligible(reason)
-        run = _read(block, [block], 0, x)
+        run = _read(block, [block], 0, x, Layout.of(x))
     except Ineligible as ineligible:
         paths.report(block, None, ineligible.args[0], warn=x.numel() > 0 and backend != "stock")
         return None
     paths.report(block, run.backend, reason)
-    return _execute(run, x, looks_channels_last(x))
+    return _execute(run, x, run.channels_last)
+
+
+def _prepared(module: Described, x: Tensor) -> Tensor | None:
+    """Starts a call. If some BNs need a stand-in, it makes the call again with those."""
+    patches.refresh()
+    if not (norms := synchronised.lacking(module, x)):
+        return None
+    with synchronised.standing_in(norms):
+        y: Tensor = type(module)._described_forward(module, x)  # type: ignore[misc]
+    return y
 
 
 def _choice(x: Tensor) -> tuple[str, str]:
     return kernels.choose(x.device, validation.compute_dtype(x))
-
-
-def looks_channels_last(x: Tensor) -> bool:
-    """Whether stock modules would give a channels-last result for `x`."""
-    return (
-        x.dim() in _CHANNELS_LAST
-        and x.stride(1) == 1
-        and x.stride(-1) >= x.shape[1] > 0
-        and (x.shape[1] > 1 or math.prod(x.shape[2:]) > 1)
-    )
 
 
 def _carries_metadata(x: object) -> bool:
@@ -96,28 +122,24 @@ def _rewrapped(run: Callable[[Tensor], Tensor | None], x: Tensor) -> Tensor | No
 
 def _run_steps(owner: nn.Module, steps: Sequence[Step], x: Tensor) -> Tensor:
     # Between stages features are channels-last. Anyone else gets the layout that stock would give.
-    public_last, private = looks_channels_last(x), False
+    owed: Layout | None = None  # that layout, while x does not have it
     at = 0
     while at < len(steps):
         step = steps[at]
-        convolves = type(step) in leaves.CONVS and not eligibility.is_observed(step)
-        if convolves:
-            public_last = public_last or _weight_is_channels_last(step.weight)  # type: ignore[union-attr,arg-type]
-        run = _match(owner, steps, at, x)
+        run = _match(owner, steps, at, x, owed)
         if at == 0 and not torch.compiler.is_compiling() and not (run and run.validated):
             _validate(steps, x)
         if run is not None:
             at += run.length
-            private = not public_last and _may_fuse(steps[at:])
-            x = _execute(run, x, public_last or private)
+            owed = run.layout if not run.channels_last and _may_fuse(steps[at:]) else None
+            x = _execute(run, x, run.channels_last or owed is not None)
             continue
         at += 1
-        if convolves and _feeds_stage(steps[at:], x):
-            x, private = step(_to_channels_last(x)), not public_last
-            continue
-        x = step(x.contiguous() if private else x)
-        public_last, private = isinstance(x, Tensor) and looks_channels_last(x), False
-    return x.contiguous() if private else x
+        if owed is None and _feeds_stage(step, steps[at:], x):
+            x, owed = _convolve_channels_last(step, x)
+        else:
+            x, owed = step(x if owed is None else x.to(memory_format=torch.contiguous_format)), None
+    return x if owed is None else x.to(memory_format=torch.contiguous_format)
 
 
 def _validate(steps: Sequence[Step], x: Tensor) -> int:
@@ -139,37 +161,46 @@ def _may_fuse(steps: Sequence[Step]) -> bool:
     )
 
 
-def _feeds_stage(steps: Sequence[Step], x: Tensor) -> bool:
-    return _may_fuse(steps) and _has_kernels(x) and x.dim() in _CHANNELS_LAST
+def _feeds_stage(conv: Any, following: Sequence[Step], x: Tensor) -> bool:
+    """Whether a convolution that is not ours would hand a stage planar features."""
+    return (
+        type(conv) in leaves.CONVS[1:]
+        and not eligibility.is_observed(conv)
+        and _may_fuse(following)
+        and _has_kernels(x)
+        and leaves.is_plain(conv.weight)
+        and x.dim() == conv.weight.dim()
+    )
 
 
 def _has_kernels(x: Tensor) -> bool:
     return eligibility.obstacle(x) is None and _choice(x)[0] != "stock"
 
 
-def _weight_is_channels_last(weight: Tensor) -> bool:
-    return weight.stride(1) == 1 and math.prod(weight.shape[2:]) > 1
-
-
-def _to_channels_last(x: Tensor) -> Tensor:
-    if looks_channels_last(x):
-        return x
-    converted = x.to(validation.compute_dtype(x), memory_format=_CHANNELS_LAST[x.dim()])
-    if converted.requires_grad and converted is not x and not torch.compiler.is_compiling():
-        converted.register_hook(_contiguous)
-    return converted
+def _convolve_channels_last(conv: Any, x: Tensor) -> tuple[Tensor, Layout | None]:
+    """Also the layout that its result is owed."""
+    weight, eager = conv.weight, not torch.compiler.is_compiling()
+    last = layouts.suggests_channels_last(x)
+    if not last:
+        given, x = x, x.to(validation.compute_dtype(x), memory_format=_CHANNELS_LAST[x.dim()])
+        if x.requires_grad and x is not given and eager:
+            x.register_hook(_contiguous)
+    y = conv._conv_forward(x, layouts.keeping_layout(weight) if eager else weight, conv.bias)
+    return y, None if last or layouts.suggests_channels_last(weight) else Layout(False, False)
 
 
 def _contiguous(gradient: Tensor | None) -> Tensor | None:
     return None if gradient is None else gradient.contiguous()
 
 
-def _match(owner: nn.Module, steps: Sequence[Step], at: int, x: Tensor) -> _Run | None:
+def _match(
+    owner: nn.Module, steps: Sequence[Step], at: int, x: Tensor, owed: Layout | None
+) -> _Run | None:
     start = at + (type(steps[at]) in leaves.CONVS)
     if not _may_fuse(steps[start:]) or not _has_kernels(x):
         return None
     try:
-        run = _read(owner, steps, at, x)
+        run = _read(owner, steps, at, x, owed or Layout.of(x))
     except Ineligible:
         return None
     for block in run.blocks:
@@ -177,7 +208,7 @@ def _match(owner: nn.Module, steps: Sequence[Step], at: int, x: Tensor) -> _Run 
     return run
 
 
-def _read(owner: nn.Module, steps: Sequence[Step], at: int, x: Tensor) -> _Run:
+def _read(owner: nn.Module, steps: Sequence[Step], at: int, x: Tensor, layout: Layout) -> _Run:
     """The stages that start at `steps[at]`."""
     dtype = validation.compute_dtype(x)
     backend, _ = _choice(x)
@@ -185,21 +216,41 @@ def _read(owner: nn.Module, steps: Sequence[Step], at: int, x: Tensor) -> _Run:
     enters = type(steps[0]) in leaves.CONVS
     if torch.compiler.is_compiling():
         match, blocks, _ = _read_stage(steps, x)
-        return _Run([match], match.length, blocks, None)
+        stage = match.call.outline.filled(match.call.tensors)
+        return _Run(
+            [match],
+            match.length,
+            blocks,
+            *layouts.after(stage, Signature.of(x), layout, x.is_cpu),
+            None,
+        )
     differentiated = enters and x.requires_grad and torch.is_grad_enabled()
-    context = (x.shape, x.dtype, x.device, dtype, backend, differentiated, len(steps))
+    context = (
+        x.shape,
+        x.dtype,
+        x.device,
+        dtype,
+        backend,
+        differentiated,
+        len(steps),
+        layout,
+        patches.generation,
+    )
     first = at == 0 and steps[0] is not owner
-    return memo.remembered(owner, at, steps, context, lambda: _read_run(steps, x, first))
+    return memo.remembered(owner, at, steps, context, lambda: _read_run(steps, x, layout, first))
 
 
-def _read_run(steps: Sequence[Step], x: Tensor, first: bool) -> tuple[_Run, int]:
+def _read_run(steps: Sequence[Step], x: Tensor, layout: Layout, first: bool) -> tuple[_Run, int]:
     """Also how many steps it has looked at. A model's `first` run has the caller's own input."""
     checked = _validate(steps, x) if first else 0
     match, blocks, reach = _read_stage(steps, x)
     matches, length = [match], match.length
     # A run keeps its input alive, and a stem's is the largest tensor of all.
-    while (first or blocks) and _may_fuse(steps[length:]):
+    while True:
         stage = match.call.outline.filled(match.call.tensors)
+        last, layout = layouts.after(stage, Signature.of(x), layout, x.is_cpu)
+        if not ((first or blocks) and _may_fuse(steps[length:])):
+            break
         grid, channels, dtype, _ = stage.output(Signature.of(x))
         x = x.new_empty((), dtype=dtype).expand(grid.batch, channels, *grid.sizes)
         try:
@@ -211,11 +262,11 @@ def _read_run(steps: Sequence[Step], x: Tensor, first: bool) -> tuple[_Run, int]
         reach, length = max(reach, length + seen), length + match.length
     inference = None
     calls = [match.call for match in matches]
-    if not any(m.masks or m.call.updates.tracked or m.call.updates.group for m in matches):
+    if not any(m.masks or m.call.updates.spans or m.call.outline.options.group for m in matches):
         outlines = [call.outline.laid_out(channels_last=True) for call in calls]
         tensors = [tensor for call in calls for tensor in call.tensors]
         inference = passes.Inference(outlines, tensors)
-    return _Run(matches, length, blocks, inference, first and checked <= reach), reach
+    return _Run(matches, length, blocks, last, layout, inference, first and checked <= reach), reach
 
 
 def _read_stage(steps: Sequence[Any], x: Tensor) -> tuple[Match, list[int], int]:

@@ -1,11 +1,11 @@
 """The update of BatchNorm's running statistics from a stage's moments."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import exchange
 from .stage import Span
 
 
@@ -19,46 +19,75 @@ class Running(NamedTuple):
 
 
 class Updates(NamedTuple):
-    """A stage's BNs that update their buffers, each with its columns in the moments."""
+    """A stage's BNs that update their buffers. Each sequence has an item for each."""
 
-    tracked: list[tuple[Span, Running]]
-    pixels: int
-    group: "torch.distributed.ProcessGroup | None"
+    spans: Sequence[Span]  # its columns in the moments
+    momenta: Sequence[float | None]
+    means: Sequence[Tensor]
+    variances: Sequence[Tensor]
+    counters: Sequence[Tensor | None]
+    pixels: int | None  # None if other processes' count too; the moments then end with the total
+    together: bool  # they have one momentum and one dtype, and share no buffer
+
+    @staticmethod
+    def of(tracked: Sequence[tuple[Span, Running]], pixels: int | None) -> "Updates":
+        entries = [entry for _, entry in tracked]
+        means, variances = [e.mean for e in entries], [e.var for e in entries]
+        counters, momenta = [e.batches for e in entries], [e.momentum for e in entries]
+        together = False
+        if tracked and not torch.compiler.is_compiling():  # a compiler joins them by itself
+            buffers = [each for each in (*means, *variances, *counters) if each is not None]
+            together = (
+                len({*momenta}) == len({each.dtype for each in means + variances}) == 1
+                and momenta[0] is not None
+                and len(set(map(id, buffers))) == len(buffers)
+            )
+        return Updates(
+            [span for span, _ in tracked], momenta, means, variances, counters, pixels, together
+        )
 
 
 def update(updates: Updates, moments: Tensor) -> None:
     """Updates the buffers, without a host sync."""
-    tracked, pixels, group = updates
-    if not tracked:
+    spans, momenta, means, variances, counters, pixels, together = updates
+    if not spans:
         return
-    count = pixels if group is None else exchange.total_pixels(pixels, moments, group)
     mean, var = moments.detach().unbind()
-    var = var + var / (count - 1)
-    if counters := [entry.batches for _, entry in tracked if entry.batches is not None]:
-        torch._foreach_add_(counters, 1)
-
-    compiling = torch.compiler.is_compiling()
-    tables = {mean.dtype: (mean, var)}
-    old: list[Tensor] = []
-    new: list[Tensor] = []
-    rates: list[float] = []
-    for (start, width), (running_mean, running_var, batches, momentum) in tracked:
+    if pixels is None:
+        var, unbias = var + var / (mean[-1] - 1), 1.0
+    else:
+        unbias = pixels / (pixels - 1)
+    if not torch.compiler.is_compiling():
         # Stock BN leaves the version alone, and earlier graphs that saved the buffer need that.
-        targets = (
-            (running_mean, running_var) if compiling else (running_mean.data, running_var.data)
-        )
-        dtype = running_mean.dtype
-        if momentum is None or dtype == torch.float16:  # in which the batch's variance may overflow
-            rate = (
-                momentum if batches is None or momentum is not None else 1 / batches.to(mean.dtype)
-            )
-            for target, table in zip(targets, (mean, var), strict=True):
-                target.copy_(target.to(table.dtype).lerp(table.narrow(0, start, width), rate))  # type: ignore[arg-type]
-            continue
-        if dtype not in tables:
-            tables[dtype] = (mean.to(dtype), var.to(dtype))
-        old += targets
-        new += (tables[dtype][0].narrow(0, start, width), tables[dtype][1].narrow(0, start, width))
-        rates += (momentum, momentum)
-    if old:
-        torch._foreach_lerp_(old, new, rates)
+        means, variances = [each.data for each in means], [each.data for each in variances]
+    news = [[table[start : start + width] for start, width in spans] for table in (mean, var)]
+    # Both forms weigh the old and the new as stock does. A lerp would turn infinity into NaN.
+    if together:
+        _update_together([*means, *variances], news, counters, momenta[0] or 0.0, unbias)
+        return
+    for momentum, counter, *pairs in zip(momenta, counters, means, variances, *news, strict=True):
+        if counter is not None:
+            counter.add_(1)
+        rate = 1 / counter.to(mean.dtype) if momentum is None else momentum
+        for old, new, factor in zip(pairs[:2], pairs[2:], (1.0, unbias), strict=True):
+            old.copy_(old.to(new.dtype) * (1 - rate) + new * (rate * factor))
+
+
+def _update_together(
+    buffers: list[Tensor],
+    news: list[list[Tensor]],
+    counters: Sequence[Tensor | None],
+    momentum: float,
+    unbias: float,
+) -> None:
+    if present := [counter for counter in counters if counter is not None]:
+        torch._foreach_add_(present, 1)
+    (means, variances), wide = news, buffers
+    if buffers[0].dtype != means[0].dtype:  # so that they round once, and the batch's may be larger
+        wide = list(means[0].new_empty(sum(sizes := list(map(len, buffers)))).split(sizes))
+        torch._foreach_copy_(wide, buffers)
+    torch._foreach_mul_(wide, 1 - momentum)
+    torch._foreach_add_(wide[: len(means)], means, alpha=momentum)
+    torch._foreach_add_(wide[len(means) :], variances, alpha=momentum * unbias)
+    if wide is not buffers:
+        torch._foreach_copy_(buffers, wide)

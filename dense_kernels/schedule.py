@@ -184,6 +184,7 @@ class _Forward(_Pass):
         self.argmax: Tensor | None = None
         self.inner: list[Tensor] = []
         self.moments = x.new_empty((2, columns.total), dtype=statistics_dtype(x.dtype))
+        self.local: Tensor | None = None  # this rank's own moments, once others' are merged in
         if stage.options.zero_padding:
             self.moments.zero_()
 
@@ -197,22 +198,31 @@ class _Forward(_Pass):
             self.buffer = self.fill(
                 allocate(self.pixels, columns.width, self.first.dtype), x, moments
             )
-        self.share(moments)
 
         index = 0
         for chain, span in zip(stage.layers, columns.writes, strict=True):
             moments = self.moments_of(span) if self.buffer_has_moments else None
             self.chain(index, len(chain), span.of(self.buffer), moments)
-            self.share(moments)
             index += len(chain)
         y = self.kernels.will_fill(_new_output(stage, x)) if y is None else y
         self.output(index, y)
         buffer = None if stage.recomputes_buffer else self.buffer
         return y, Saved(self.moments, buffer, self.argmax, x if stage.entry else None, self.inner)
 
-    def share(self, moments: Moments | None) -> None:
-        if moments is not None and self.stage.options.group is not None:
-            exchange.merge_moments(moments, self.pixels, self.stage.options.group)
+    def share(self, index: int) -> None:
+        """Exchanges a `SyncBatchNorm`'s moments. A column keeps those that its first reader got."""
+        unit, span, group = self.units[index], self.columns.reads[index], self.stage.options.group
+        if group is None or unit.mean is not None:
+            return
+        if self.local is None:
+            self.local = torch.empty_like(self.moments)
+            self.merged = torch.zeros_like(self.moments[0], dtype=torch.bool)
+        table, local, merged = span.of(self.moments), span.of(self.local), span.of(self.merged)
+        local.copy_(local.where(merged, table))
+        shared, count = exchange.merged_moments(Moments(*local), self.pixels, unit.eps, group)
+        table.copy_(table.where(merged, torch.stack(shared)))
+        merged.fill_(True)
+        self.moments[:, -1] = count
 
     def inner_matrix(self, rows: int, width: int) -> Tensor:
         if not self.save or self.stage.options.recompute:
@@ -229,6 +239,7 @@ class _Forward(_Pass):
         )
 
     def chain(self, index: int, length: int, out: Tensor, moments: Moments | None) -> None:
+        self.share(index)
         if length == 2 and self.activates_early(index):
             width = self.columns.reads[index + 1].width
             activated = _first(self.inner_matrix(self.pixels, width), width)
@@ -242,8 +253,8 @@ class _Forward(_Pass):
             span = self.columns.reads[index + 1]
             inner_moments = self.moments_of(span) if self.units[index + 1].mean is None else None
             x = self.bottleneck(index, self.inner_matrix(self.pixels, span.width), inner_moments)
-            self.share(inner_moments)
             index += 1
+            self.share(index)
         else:
             x = self.columns.reads[index].of(self.buffer)
         self.convolve(index, x, self.norm(index), self.grid, out, moments, rough=length == 2)
@@ -265,7 +276,9 @@ class _Forward(_Pass):
         window, width = self.stage.window, self.columns.width
         if window is None:
             self.chain(index, len(self.stage.tail), out, None)
-        elif self.units[index].weight is None:
+            return
+        self.share(index)
+        if self.units[index].weight is None:
             if window.maximum and self.save:
                 self.argmax = self.kernels.empty(grid.pixels, width, torch.uint8)
             self.pool(out, self.argmax)
@@ -292,15 +305,17 @@ class _Backward(_Pass):
         self.corrections = torch.zeros_like(self.moments)
         self.partial = self.kernels.empty(self.pixels, self.buffer.shape[1], self.buffer.dtype)
 
+        entry_needed = stage.entry is not None and needed[-1]
+        to_the_end = input_needed or entry_needed or True not in needed
+        lowest = 0 if to_the_end else needed.index(True) // UNIT_PARAMETERS
+        self.first_differentiated = 0 if to_the_end else lowest + 1  # unit whose input is
+
         index = len(self.units) - len(stage.tail)
         if stage.tail:
             self.tail(index, self.incoming(dy))
         else:
             self.kernels.append(dy, _first(self.partial, columns.width), None)
 
-        entry_needed = stage.entry is not None and needed[-1]
-        to_the_end = input_needed or entry_needed or True not in needed
-        lowest = 0 if to_the_end else needed.index(True) // UNIT_PARAMETERS
         for chain, span in zip(reversed(stage.layers), reversed(columns.writes), strict=True):
             if index <= lowest:
                 break
@@ -310,6 +325,10 @@ class _Backward(_Pass):
         if entry_needed:
             self.gradients[-1] = self.entry_gradient(saved.image)
         self.kernels.finish()
+        for index, (unit, regular) in enumerate(zip(self.units, self.regular, strict=False)):
+            at = index * UNIT_PARAMETERS + 2
+            if regular is not unit.weight and (found := self.gradients[at]) is not None:
+                self.gradients[at] = torch.empty_like(unit.weight).copy_(found)  # type: ignore[arg-type]
 
         gradients = [
             g if wanted else None for g, wanted in zip(self.gradients, needed, strict=True)
@@ -330,11 +349,7 @@ class _Backward(_Pass):
 
     def gradient(self, partial: Tensor, values: Tensor, correction: Correction | None) -> Gradient:
         """The gradient of `values`, once all their consumers have run."""
-        if correction is None:
-            return Gradient(partial)
-        if self.stage.options.group is not None:
-            exchange.merge_correction(correction, self.pixels, self.stage.options.group)
-        return Gradient(partial, values, correction)
+        return Gradient(partial) if correction is None else Gradient(partial, values, correction)
 
     def buffer_gradient(self, span: Span) -> Gradient:
         correction = self.correction(span) if self.buffer_has_moments else None
@@ -344,8 +359,21 @@ class _Backward(_Pass):
         span = self.columns.reads[index]
         dgamma, dbeta = self.moments.new_empty(span.width), self.moments.new_empty(span.width)
         self.gradients[index * UNIT_PARAMETERS : index * UNIT_PARAMETERS + 2] = dgamma, dbeta
-        correction = self.correction(span) if self.units[index].mean is None else None
-        return Sink(partial, accumulate, dgamma, dbeta, correction)
+        alone = self.units[index].mean is None and self.stage.options.group is None
+        return Sink(partial, accumulate, dgamma, dbeta, self.correction(span) if alone else None)
+
+    def share(self, index: int, sink: Sink) -> None:
+        """Adds a `SyncBatchNorm`'s correction, from all ranks' sums, if its input needs a gradient."""
+        group = self.stage.options.group
+        if group is None or self.units[index].mean is not None or index < self.first_differentiated:
+            return
+        assert sink.dbeta is not None and sink.dgamma is not None
+        _, var, gamma, _, eps = self.norm(index)
+        rstd, owed = (var + eps).rsqrt(), self.correction(self.columns.reads[index])
+        total, moment = exchange.merged_sums(sink.dbeta, sink.dgamma / rstd, group)
+        share = gamma * rstd / self.moments[0, -1]
+        owed.offset.add_(share * total)
+        owed.slope.add_(share * rstd * rstd * moment)
 
     def convolve_backward(
         self,
@@ -368,6 +396,8 @@ class _Backward(_Pass):
         dweight = torch.empty_like(self.regular[index]) if self.needed[at + 2] else None
         self.gradients[at + 2] = dweight
         self.kernels.conv_backward(x, norm, self.weights[index], grid, dy, sink, dweight, rough)
+        if norm is not None:
+            self.share(index, sink)
 
     def chain(self, index: int, length: int, dy: Gradient, accumulate: bool) -> None:
         if length == 2:
@@ -381,7 +411,10 @@ class _Backward(_Pass):
             self.convolve_backward(
                 index + 1, z, self.norm(index + 1), self.grid, dy, sink, rough=True
             )
-            dy = self.gradient(dz, z, sink.correction)
+            owes = self.units[index + 1].mean is None
+            dy = self.gradient(
+                dz, z, self.correction(self.columns.reads[index + 1]) if owes else None
+            )
         span = self.columns.reads[index]
         sink = self.sink(index, span.of(self.partial), accumulate)
         self.convolve_backward(index, span.of(self.buffer), self.norm(index), self.grid, dy, sink)
@@ -403,6 +436,7 @@ class _Backward(_Pass):
         sink = self.sink(index, _first(self.partial, width), accumulate=False)
         x = _first(self.buffer, width)
         self.kernels.pool_backward(x, self.norm(index), self.grid, window, dy, self.argmax, sink)
+        self.share(index, sink)
 
     def entry_gradient(self, image: Tensor | None) -> Tensor:
         assert image is not None and self.stage.entry is not None

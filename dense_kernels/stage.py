@@ -153,6 +153,7 @@ class Stage(NamedTuple):
                 growth = growths[index]
                 writes.append(Span(filled.start - growth if prepend else filled.width, growth))
                 filled = Span(writes[-1].start if prepend else 0, filled.width + growth)
+        total += self.options.group is not None  # the number of values over all ranks
         return Columns(width, total, first, reads, writes)
 
     def tensors(self) -> list[Tensor | None]:

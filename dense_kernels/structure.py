@@ -36,12 +36,16 @@ class Described(nn.Module):
 
     # Not annotated, because TorchScript would try to resolve the annotations.
     _described_forward = None
-    __jit_ignored_attributes__ = ("_recipe", "_last_reading")
+    __jit_ignored_attributes__ = ("_conversion", "_last_reading")
 
     def __init_subclass__(cls, describes_forward: bool = False, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if describes_forward:
             cls._described_forward = cls.forward
+
+    def _surroundings_hold(self) -> bool:
+        """Whether all that its description rests on, outside its modules' attributes, is as it was."""
+        return True
 
 
 class Composite(Described):

@@ -88,6 +88,8 @@ def check_steps(steps: Sequence[Step], x: Tensor) -> int:
     first = steps[0] if steps else None
     if type(first) in leaves.CONVS and len(steps) > 1:
         assert isinstance(first, leaves.CONVS)
+        if not leaves.is_plain(first.weight):
+            return 1
         check_rank(x, first.weight.dim() - 2)
         check_channels(x, first.weight.shape[1] * first.groups, x.shape[1])
         check_weight(x, first.weight)

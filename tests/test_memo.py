@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from dense_kernels import passes, runner
+import dense_kernels as dk
+from dense_kernels import exchange, passes, runner, synchronised
 from dense_kernels.kernels import native
 from tests.support import assert_same, images, twins
 
@@ -77,3 +78,43 @@ def test_a_stems_input_is_freed_before_the_blocks_run(monkeypatch):
     with torch.no_grad():
         model(images())
     assert alive == [True, False]
+
+
+@torch.no_grad()
+def test_a_list_that_is_edited_in_place_is_seen():
+    ours, stock = (model.double().eval() for model in twins())
+    x = images().double()
+    for model in (ours, stock):
+        model.features.transition1.pool.stride = [2, 2]
+        model.features.transition1.pool.kernel_size = [2, 2]
+    before = [ours(x) for _ in range(3)][-1]
+    for model in (ours, stock):
+        model.features.transition1.pool.kernel_size[0] = 1
+    assert not torch.equal(ours(x), before)
+    assert_same(ours(x), stock(x))
+
+
+def test_a_process_group_that_appears_between_calls_is_seen(monkeypatch):
+    block, x = nn.SyncBatchNorm.convert_sync_batchnorm(dk.DenseBlock(1, 3, 2, 4)), images()
+    for _ in range(3):
+        block(x)
+    group, exchanges = object(), []
+    monkeypatch.setattr(synchronised, "group_of", lambda _: group)
+    monkeypatch.setattr(
+        exchange,
+        "merged_moments",
+        lambda local, pixels, *_: exchanges.append(1) or (local, torch.tensor(pixels)),
+    )
+    block(x)
+    assert len(exchanges) == 2
+
+
+@pytest.mark.parametrize("kind", ["built", "converted"])
+def test_no_cache_keeps_replaced_weights_alive(kind):
+    model = twins(kind)[0]
+    for training in (True, False) * 3:
+        with torch.set_grad_enabled(training):
+            model.train(training)(images())
+    tensors = [weakref.ref(tensor) for tensor in (*model.parameters(), *model.buffers())]
+    model.to("meta")
+    assert not any(tensor() is not None for tensor in tensors)

@@ -121,3 +121,22 @@ def test_the_step_after_an_interruption_works(error, calls, earlier_steps, monke
     for _ in range(2):
         model.zero_grad()
         torch.testing.assert_close(state_after_step(model, x), expected, rtol=0, atol=0)
+
+
+@torch.no_grad()
+def test_pytorchs_profiler_sees_a_pass_that_is_played_back():
+    model, x = twins()[0].eval(), images()
+    for _ in range(3):
+        model(x)
+    with torch.profiler.profile() as profile:
+        model(x)
+    assert [event.name for event in profile.events()].count("dense_kernels::pass") == 1
+
+
+def test_profiling_memory_inside_a_profiler_is_refused_and_leaves_it_running():
+    with torch.profiler.profile() as profile:
+        torch.ones(1).cos()
+        with pytest.raises(RuntimeError, match="inside another profiler"):
+            dk.profile_memory(twins()[0], images())
+        torch.ones(1).sin()
+    assert {"aten::cos", "aten::sin"} <= {event.name for event in profile.events()}

@@ -14,8 +14,9 @@ from tests.support import ROOT, python
 
 # A module may import from its own entry and from those before it.
 LAYERS = [
-    "errors", "extras", "files", "preserving", "kernels", "stage", "exchange", "schedule", "passes", "replay",
-    "running", "operators", "autograd", "structure", "leaves", "validation", "memo", "paths", "eligibility",
+    "errors", "extras", "files", "preserving", "kernels", "stage", "layouts", "exchange", "schedule",
+    "passes", "replay", "running", "operators", "structure", "leaves", "autograd", "patches", "synchronised",
+    "validation", "memo", "paths", "eligibility",
     "checkpointing", "runner", "functional", "concat_buffer", "modules", "weights", "models", "convert",
     "explaining", "profiling", "__init__", "tools", "__main__",
 ]  # fmt: skip

@@ -7,14 +7,16 @@ from typing import TypeVar
 
 from torch import nn
 
-from .. import leaves, memo
+from .. import leaves, memo, patches
 from ..modules import DenseLayer
 from ..structure import Dense, Described, Ineligible, Step
-from .classes import Converted, ConvertedBlock, ConvertedComposite, converted_class
+from .classes import Converted, ConvertedBlock, ConvertedComposite, converted_class, is_sequential
+from .conversion import ATTRIBUTE
 from .recipes import Recipe, block_recipe, composite_recipe, spelling
+from .tracing import Tracer
 
 Model = TypeVar("Model", bound=nn.Module)
-_Conversions = dict[nn.Module, tuple[type[Converted], Recipe | None]]
+_Conversions = dict[nn.Module, type[Converted]]
 
 
 def fuse(model: Model, *, memory_efficient: bool = False) -> Model:
@@ -25,13 +27,15 @@ def fuse(model: Model, *, memory_efficient: bool = False) -> Model:
     `explain` says why any other was left alone.
     """
     unfuse(model)
+    patches.refresh()
     conversions: _Conversions = {}
-    _plan_blocks(model, conversions, memory_efficient)
+    _plan_blocks(model, conversions)
     has_blocks = bool(conversions) or any(isinstance(module, Dense) for module in model.modules())
     _plan_composites(model, conversions, has_blocks)
-    for module, (kind, recipe) in conversions.items():
+    for module, kind in conversions.items():
         module.__class__ = converted_class(kind, type(module))  # type: ignore[arg-type]
-        module.__dict__["_recipe"] = recipe
+    for module in conversions:
+        module._follow(memory_efficient)  # type: ignore[operator]
     for module in model.modules():
         if memory_efficient and isinstance(module, DenseLayer):
             module.memory_efficient = True
@@ -56,7 +60,7 @@ def unfuse(model: Model) -> Model:
             )
     for module in converted:
         module.__class__ = module._original  # type: ignore[assignment]
-        module.__dict__.pop("_recipe", None)
+        module.__dict__.pop(ATTRIBUTE, None)
     memo.forget(model)
     return model
 
@@ -78,20 +82,28 @@ def looks_dense(module: nn.Module) -> bool:
     )
 
 
-def _plan_blocks(module: nn.Module, conversions: _Conversions, memory_efficient: bool) -> None:
+def _tracer(module: nn.Module, deep: bool) -> Tracer:
+    if "forward" in vars(module):
+        raise Ineligible("its forward was replaced on the instance")
+    return Tracer(module, deep)
+
+
+def as_block(module: nn.Module) -> Recipe:
+    return block_recipe(_tracer(module, deep=True))
+
+
+def _plan_blocks(module: nn.Module, conversions: _Conversions) -> None:
     if isinstance(module, Described) and not isinstance(module, Dense):
         for child in module.children():
-            _plan_blocks(child, conversions, memory_efficient)
+            _plan_blocks(child, conversions)
     if isinstance(module, Described) or not module._modules:
         return
     try:
-        conversions[module] = (
-            ConvertedBlock,
-            block_recipe(module)._replace(memory_efficient=memory_efficient),
-        )
+        as_block(module)
+        conversions[module] = ConvertedBlock
     except Ineligible:
         for child in () if looks_dense(module) else module.children():
-            _plan_blocks(child, conversions, memory_efficient)
+            _plan_blocks(child, conversions)
 
 
 def _plan_composites(module: nn.Module, conversions: _Conversions, has_blocks: bool) -> list[Step]:
@@ -107,17 +119,15 @@ def _plan_composites(module: nn.Module, conversions: _Conversions, has_blocks: b
     inner = {child: _plan_composites(child, conversions, has_blocks) for child in module.children()}
     if isinstance(module, Described):
         return [module]
-    recipe: Recipe | None = None
     own: list[Step] = list(module._modules.values())  # type: ignore[arg-type]
     try:
-        if "forward" in module.__dict__ or type(module).forward is not nn.Sequential.forward:
-            recipe = composite_recipe(module)
-            own = recipe.resolve(module)[0][0]
+        if "forward" in module.__dict__ or not is_sequential(type(module)):
+            own = composite_recipe(_tracer(module, deep=False)).steps(module)[0]
     except Ineligible:
         return [module]
     steps = [step for each in own for step in inner.get(each, [each])]  # type: ignore[arg-type]
     holds_block = any(isinstance(step, Dense) or step in conversions for step in steps)
     # Beside dense blocks: any stem, transition or head. Without them, only a transition proper.
     if holds_block or re.search("NR[CAMG]|G" if has_blocks else "^NRCD?A$", spelling(steps)):
-        conversions[module] = ConvertedComposite, recipe
+        conversions[module] = ConvertedComposite
     return steps

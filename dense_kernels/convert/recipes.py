@@ -1,56 +1,54 @@
-"""What was established about a module: its steps by path, and what that rests on."""
+"""What a module computes: its steps, by path."""
 
 import re
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from .. import eligibility, leaves
 from ..structure import Dropout, Ineligible, Step
-from .tracing import CHECKPOINT_FLAGS, Call, Drop, Function, Node, Path, is_leaf, settings_of, trace
+from .tracing import Call, Drop, Function, Node, Path, Tracer, checkpoint_flags
 
 Instruction = Call | Drop | nn.Module
-_MISSING = "<deleted>"
 
 
 class Container(NamedTuple):
-    """A module whose `forward` was followed, as it was then."""
+    """A module whose `forward` was followed."""
 
     path: Path
-    cls: type | None  # None for the converted module itself
-    children: tuple[str, ...]
-    settings: dict[str, Any]
+    flags: tuple[str, ...]  # by which it may ask for checkpointing
+    children: None = None  # pickles of 0.1 have four fields
+    settings: None = None
 
 
 class Recipe(NamedTuple):
     chains: tuple[tuple[Instruction, ...], ...]  # a block's layers, or a composite's one chain
     containers: tuple[Container, ...]
     prepend: bool = False
-    memory_efficient: bool = False
+    memory_efficient: bool = False  # only in pickles of 0.1
 
     def resolve(self, root: nn.Module) -> tuple[list[list[Step]], bool]:
         """The live steps of each chain, and whether any container asks for checkpointing."""
-        checkpointed = self.memory_efficient
-        for path, cls, children, settings in self.containers:
-            module = _at(root, path)
-            state = module.__dict__
-            if (
-                (cls is not None and type(module) is not cls)
-                or tuple(module._modules) != children
-                or any([state.get(name, _MISSING) != value for name, value in settings.items()])  # noqa: C419
-            ):
-                raise Ineligible(
-                    f"a {type(module).__name__} was edited after conversion; call fuse() again"
-                )
-            if path:
+        checkpointed = False
+        for container in self.containers:
+            module = module_at(root, container.path)
+            if container.path:
                 eligibility.require_unobserved(module)
-            for flag in CHECKPOINT_FLAGS:
-                checkpointed = checkpointed or state.get(flag) is True
-        return [[_step(root, each) for each in chain] for chain in self.chains], checkpointed
+            if isinstance(module, nn.Sequential):
+                eligibility.require_unpatched(nn.Sequential)
+            for flag in container.flags:
+                checkpointed = checkpointed or module.__dict__.get(flag) is True
+        for chain in self.chains:
+            for each in chain:  # it stands for a function, so a patched class must not come into it
+                if isinstance(each, nn.Module):
+                    eligibility.require_unobserved(each)
+        return self.steps(root), checkpointed
+
+    def steps(self, root: nn.Module) -> list[list[Step]]:
+        return [[_step(root, each) for each in chain] for chain in self.chains]
 
 
-def _at(module: Any, path: Path) -> Any:
+def module_at(module: Any, path: Path) -> Any:
     for name in path:
         module = module._modules[name]
     return module
@@ -58,10 +56,10 @@ def _at(module: Any, path: Path) -> Any:
 
 def _step(root: nn.Module, instruction: Instruction) -> Step:
     if isinstance(instruction, Call):
-        return _at(root, instruction.path)
+        return module_at(root, instruction.path)
     if isinstance(instruction, Drop):
         return Dropout(
-            instruction.rate, instruction.in_eval or _at(root, instruction.owner).training
+            instruction.rate, instruction.in_eval or module_at(root, instruction.owner).training
         )
     return instruction
 
@@ -70,13 +68,8 @@ def _instruction(operation: Call | Function | Drop) -> Instruction:
     return operation.cls(*operation.arguments) if isinstance(operation, Function) else operation
 
 
-def _containers(module: nn.Module, path: Path, deep: bool) -> Iterator[Container]:
-    yield Container(
-        path, type(module) if path else None, tuple(module._modules), settings_of(module)
-    )
-    for name, child in module._modules.items():
-        if deep and child is not None and not is_leaf(child):
-            yield from _containers(child, (*path, name), deep)
+def _containers(tracer: Tracer) -> tuple[Container, ...]:
+    return tuple(Container(path, checkpoint_flags(module)) for path, module in tracer.followed())
 
 
 def spelling(steps: list[Step]) -> str:
@@ -96,10 +89,9 @@ def spelling(steps: list[Step]) -> str:
     return "".join(map(spell, steps))
 
 
-def composite_recipe(module: nn.Module) -> Recipe:
+def composite_recipe(tracer: Tracer) -> Recipe:
     """For a module that passes its input through its children and known functions, in turn."""
-    chain = trace(module, deep=False, read=_one_chain)
-    return Recipe((chain,), tuple(_containers(module, (), deep=False)))
+    return Recipe((tracer.trace(_one_chain),), _containers(tracer))
 
 
 def _one_chain(nodes: list[Node]) -> tuple[Instruction, ...]:
@@ -111,11 +103,11 @@ def _one_chain(nodes: list[Node]) -> tuple[Instruction, ...]:
     return tuple(chain)
 
 
-def block_recipe(module: nn.Module) -> Recipe:
+def block_recipe(tracer: Tracer) -> Recipe:
     """For a dense block, or `Ineligible` with what makes it something else."""
-    chains, prepend = trace(module, deep=True, read=_dense_layers)
-    recipe = Recipe(chains, tuple(_containers(module, (), deep=True)), prepend)
-    steps = [[_step(module, each) for each in chain] for chain in chains]
+    chains, prepend = tracer.trace(_dense_layers)
+    recipe = Recipe(chains, _containers(tracer), prepend)
+    steps = recipe.steps(tracer.root)
     for layer in steps:
         if not re.fullmatch("(NRCD?){1,2}", spelling(layer)):
             names = ", ".join(type(step).__name__ for step in layer)

@@ -4,10 +4,9 @@ The symbol has no values and no shape, so code that depends on either is refused
 is never called or changed.
 """
 
-import copy
-import random
+import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -15,14 +14,17 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from .. import leaves, memo
-from ..structure import Ineligible
+from .. import leaves
+from ..structure import Described, Ineligible
+from .dependencies import MODULE_STATE, STORES, Dependencies
+from .surroundings import all_same
 
 Path = tuple[str, ...]
+Modes = tuple[bool, ...]  # `training`, for each of the modules
 Result = TypeVar("Result")
 
 # How libraries ask for checkpointing, which changes no result.
-CHECKPOINT_FLAGS = ("memory_efficient", "grad_checkpointing", "efficient")
+_CHECKPOINT_FLAGS = ("memory_efficient", "grad_checkpointing", "efficient")
 
 
 class Call(NamedTuple):
@@ -113,35 +115,34 @@ def is_leaf(module: nn.Module) -> bool:
     return stock or bool(module._parameters or module._buffers or leaves.norm_kind(module))
 
 
-def settings_of(module: nn.Module) -> dict[str, Any]:
-    """The plain attributes on which a `forward` may branch."""
-    return {
-        name: copy.copy(value)
-        for name, value in module.__dict__.items()
-        if _is_plain(value)
-        and name != "training"
-        and name not in CHECKPOINT_FLAGS
-        and name not in _MODULE_STATE
-    }
+def checkpoint_flags(module: nn.Module) -> tuple[str, ...]:
+    """In a class that knows nothing of checkpointing, these names mean something else."""
+    if not (flags := tuple(flag for flag in _CHECKPOINT_FLAGS if flag in vars(module))):
+        return ()
+    classes = getattr(type(module), "_original", type(module)).__mro__
+    members = [
+        member for each in classes if each is not nn.Module for member in vars(each).values()
+    ]
+    names = [
+        name
+        for each in members
+        if isinstance(each, types.FunctionType)
+        for name in each.__code__.co_names
+    ]
+    return flags if any("checkpoint" in name for name in names) else ()
 
 
-_MODULE_STATE = frozenset(nn.Module().__dict__) | {"_recipe", memo.ATTRIBUTE}
-
-
-def _is_plain(value: object) -> bool:
-    if type(value) in (list, tuple):
-        return all(map(_is_plain, value))  # type: ignore[call-overload]
-    return value is None or isinstance(value, (bool, int, float, str))
+def own_forward(module: nn.Module) -> Callable[..., Any]:
+    """The `forward` of its class, or of the class that it had before it was converted."""
+    return getattr(type(module), "_original", type(module)).forward
 
 
 class _Recorder(TorchFunctionMode):
-    def __init__(self, deep: bool, training: bool) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.deep, self.training = deep, training
         self.nodes: list[Node] = []
         self.symbols: list[weakref.ref[_Symbol]] = []
         self.active: list[Path] = []
-        self.containers: list[tuple[nn.Module, dict[str, Any]]] = []
 
     def symbol(self) -> _Symbol:
         with torch._C.DisableTorchFunction():
@@ -173,65 +174,154 @@ class _Recorder(TorchFunctionMode):
         name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", func)
         raise Ineligible(f"its forward uses {name}")
 
-    def stand_in(self, module: nn.Module, path: Path) -> nn.Module:
-        """A copy without hooks, whose leaves only note that they were called."""
+    def stand_in(self, module: nn.Module, path: Path, followed: bool) -> nn.Module:
+        """A copy that runs no hooks. Unless it is followed, it only notes that it was called."""
         double = object.__new__(type(module))
-        state = double.__dict__
+        state = vars(double)
+        state.update(vars(module))
         state.update(
-            {k: copy.copy(v) if type(v) in (list, dict) else v for k, v in module.__dict__.items()}
+            {
+                name: state[name].copy()
+                for name in MODULE_STATE
+                if isinstance(state.get(name), dict | set)
+            }
         )
-        state.update(
-            {k: type(v)() for k, v in state.items() if k in _MODULE_STATE and k.endswith("hooks")}
-        )
-        state.update(
-            dict.fromkeys(state.keys() & set(CHECKPOINT_FLAGS), False), training=self.training
-        )
-        state.pop("_compiled_call_impl", None)
-        if path and (not self.deep or is_leaf(module)):
-            state["forward"] = lambda x: self.record(Call(path), x)
-            return double
-        if "forward" in state:
-            raise Ineligible("its forward was replaced on the instance")
-        state["_modules"] = {
-            name: child if child is None else self.stand_in(child, (*path, name))
-            for name, child in module._modules.items()
-        }
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             self.active.append(path)
-            result = type(module).forward(double, *args, **kwargs)
+            result = own_forward(module)(double, *args, **kwargs)
             self.active.pop()
             return result
 
-        state["forward"] = forward
-        self.containers.append((double, settings_of(double)))
+        if followed:
+            state.update(dict.fromkeys(checkpoint_flags(module), False))
+        state["forward"] = state["_compiled_call_impl"] = (
+            forward if followed else lambda x: self.record(Call(path), x)
+        )
         return double
 
 
-def _run(module: nn.Module, deep: bool, training: bool, grad: bool) -> list[Node]:
-    recorder = _Recorder(deep, training)
-    double, random_state = recorder.stand_in(module, ()), random.getstate()
-    try:
-        with torch.set_grad_enabled(grad), recorder:
-            output = double.forward(recorder.symbol())
-    except Ineligible:
-        raise
-    except Exception as error:  # the user's code met a symbol where it expected values
-        raise Ineligible(
-            f"its forward cannot be followed ({type(error).__name__}: {error})"
-        ) from None
-    finally:
-        drew = random.getstate() != random_state
-        random.setstate(random_state)
-    if not isinstance(output, _Symbol) or output.value != len(recorder.nodes):
-        raise Ineligible("its forward returns something other than its last result")
-    del output
-    if drew:
-        raise Ineligible("its forward draws random numbers")
-    changed = any(settings_of(container) != before for container, before in recorder.containers)
-    if changed or any(symbol() is not None for symbol in recorder.symbols):
-        raise Ineligible("its forward stores something")
-    return recorder.nodes
+def _contents(module: nn.Module) -> list[object]:
+    stores = (
+        vars(module),
+        module._modules,
+        module._parameters,
+        module._buffers,
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        module._backward_hooks,
+    )
+    return [value for store in stores for value in store.values()]
+
+
+class Tracer:
+    """Follows `root` down to its children or, if `deep`, to its leaves."""
+
+    def __init__(self, root: nn.Module, deep: bool) -> None:
+        self.root, self._deep = root, deep
+        self.modules: dict[Path, nn.Module] = {(): root}
+        self._add_children(())
+        self.dependencies = Dependencies(self.modules.values())
+        self._now = tuple(module.training for module in self.modules.values())
+        self.modes = [self._now]  # in which the outcome is known to hold
+
+    def is_followed(self, path: Path) -> bool:
+        return not path or (self._deep and not is_leaf(self.modules[path]))
+
+    def _add_children(self, path: Path) -> None:
+        for name, child in self.modules[path]._modules.items():
+            if child is not None:
+                self.modules[*path, name] = child
+                if self.is_followed((*path, name)):
+                    self._add_children((*path, name))
+
+    def followed(self) -> Iterator[tuple[Path, nn.Module]]:
+        return (each for each in self.modules.items() if self.is_followed(each[0]))
+
+    def _run(self, modes: Modes, grad: bool) -> list[Node]:
+        recorder, doubles = _Recorder(), {}
+        for (path, module), training in zip(self.modules.items(), modes, strict=True):
+            doubles[path] = double = recorder.stand_in(module, path, self.is_followed(path))
+            vars(double)["training"] = training
+            if path:
+                doubles[path[:-1]]._modules[path[-1]] = double
+        before = [_contents(double) for double in doubles.values()]
+        try:
+            with torch.set_grad_enabled(grad), recorder, self.dependencies.following():
+                output = doubles[()].forward(recorder.symbol())
+        except Ineligible:
+            raise
+        except Exception as error:  # the user's code met a symbol where it expected values
+            raise Ineligible(
+                f"its forward cannot be followed ({type(error).__name__}: {error})"
+            ) from None
+        finally:
+            after = [_contents(double) for double in doubles.values()]
+            for double in doubles.values():  # it is in a cycle, and holds the real weights
+                vars(double).clear()
+        if not isinstance(output, _Symbol) or output.value != len(recorder.nodes):
+            raise Ineligible("its forward returns something other than its last result")
+        del output
+        if not all(map(all_same, after, before)) or any(
+            symbol() is not None for symbol in recorder.symbols
+        ):
+            raise Ineligible(STORES)
+        return recorder.nodes
+
+    def trace(self, read: Callable[[list[Node]], Result]) -> Result:
+        """`read` of the graph in training.
+
+        Raises `Ineligible` unless it is the same in every mode, but for dropout.
+        """
+        for _, module in self.followed():
+            if isinstance(module, Described) and not hasattr(module, "_original"):
+                for name in vars(module):  # this package's own lines are not followed
+                    self.dependencies.read(name)
+        uniform = [(flag,) * len(self.modules) for flag in (True, False)]
+        training = self._run(uniform[0], True)
+        read(training)  # most modules are refused here, which spares the other runs
+        evaluating = self._run(uniform[1], True)
+        if self.dependencies.tests_grad and [training, evaluating] != [
+            self._run(modes, False) for modes in uniform
+        ]:
+            raise Ineligible("its forward depends on whether gradients are enabled")
+        (graph, drops), (eval_graph, eval_drops) = (
+            _less_dropout(training),
+            _less_dropout(evaluating),
+        )
+        if graph != eval_graph or any(
+            at not in drops or drops[at][1] != drop for at, (_, drop) in eval_drops.items()
+        ):
+            raise Ineligible("its forward differs between training and evaluation")
+        if len(graph) + len(drops) != len(training):
+            raise Ineligible("its forward applies dropout twice to one value")
+
+        def agrees(modes: Modes) -> bool:
+            """Whether each dropout follows the mode of the module that calls it."""
+            trains = dict(zip(self.modules, modes, strict=True))
+            expected = {
+                at: drop
+                for at, (_, drop) in drops.items()
+                if at in eval_drops or trains[drop.owner]
+            }
+            nodes = self._run(modes, True)
+            found, found_drops = _less_dropout(nodes)
+            return (found, {at: drop for at, (_, drop) in found_drops.items()}, len(nodes)) == (
+                graph,
+                expected,
+                len(graph) + len(expected),
+            )
+
+        if "training" in self.dependencies.names or self.dependencies.reflects:
+            frozen = tuple(leaves.norm_kind(module) is None for module in self.modules.values())
+            modes = [*uniform, *filter(agrees, {self._now, frozen} - {*uniform})]
+            if self._now not in modes:
+                raise Ineligible("its forward depends on which of its modules are training")
+            self.modes = modes
+        for at in eval_drops:
+            index, drop = drops[at]
+            training[index] = training[index]._replace(operation=drop._replace(in_eval=True))
+        return read(training)
 
 
 def _less_dropout(nodes: list[Node]) -> tuple[list[Node], dict[int, tuple[int, Drop]]]:
@@ -246,26 +336,3 @@ def _less_dropout(nodes: list[Node]) -> tuple[list[Node], dict[int, tuple[int, D
             kept.append(Node(operation, tuple(renamed[value] for value in inputs)))
             renamed.append(len(kept))
     return kept, drops
-
-
-def trace(module: nn.Module, deep: bool, read: Callable[[list[Node]], Result]) -> Result:
-    """`read` of `module`'s graph in training, down to its children or, if `deep`, its leaves.
-
-    Raises `Ineligible` unless it is the same in every mode, but for dropout.
-    """
-    training = _run(module, deep, True, True)
-    read(training)  # most modules are refused here, which spares the other three runs
-    evaluating = _run(module, deep, False, True)
-    if [training, evaluating] != [_run(module, deep, flag, False) for flag in (True, False)]:
-        raise Ineligible("its forward depends on whether gradients are enabled")
-    (graph, drops), (eval_graph, eval_drops) = _less_dropout(training), _less_dropout(evaluating)
-    if graph != eval_graph or any(
-        at not in drops or drops[at][1] != drop for at, (_, drop) in eval_drops.items()
-    ):
-        raise Ineligible("its forward differs between training and evaluation")
-    if len(graph) + len(drops) != len(training):
-        raise Ineligible("its forward applies dropout twice to one value")
-    for at in eval_drops:
-        index, drop = drops[at]
-        training[index] = training[index]._replace(operation=drop._replace(in_eval=True))
-    return read(training)

@@ -31,16 +31,20 @@ def _comparison() -> Callable[..., int]:
 
 
 class Snapshot:
-    """The keys and values of some dictionaries, which it keeps alive. It needs the cpu library."""
+    """The keys and values of some dictionaries. It needs the cpu library.
 
-    def __init__(self, dictionaries: Sequence[dict[Any, Any]]) -> None:
-        self._kept: list[object] = []
+    It keeps them alive, so that no other object takes an address, but for values of `weak` types.
+    """
+
+    def __init__(self, dictionaries: Sequence[dict[Any, Any]], weak: tuple[type, ...]) -> None:
+        items: list[object] = []
         for each in dictionaries:
             if each:
-                self._kept += itertools.chain.from_iterable(dict.items(each))
-            self._kept.append(each)
+                items += itertools.chain.from_iterable(dict.items(each))
+            items.append(each)
+        self._kept = [item for item in items if not isinstance(item, weak)]
         self._dictionaries = array("Q", list(map(id, dictionaries)))
-        self._items = array("Q", list(map(id, self._kept)))
+        self._items = array("Q", list(map(id, items)))
 
     def holds(self) -> bool:
         """Whether each has the same objects in the same order."""

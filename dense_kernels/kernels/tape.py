@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 from . import locks
 from .forms import same_forms
@@ -195,9 +195,10 @@ def run(plan: Hashable, tensors: Tensors, work: Callable[[], Tensors]) -> Tensor
 def record(inputs: list[Tensor], work: Callable[[], Tensors]) -> tuple[Tensors, Tape | None]:
     """`work()`, and its tape if it has a faithful one."""
     _local.recorder = recorder = _Recorder(inputs)
+    _push_mode(recorder)  # entering it would also set flags that all threads share
     try:
-        with recorder:
-            outputs = work()
+        outputs = work()
     finally:
+        _pop_mode()
         _local.recorder = None
     return outputs, recorder.finish(outputs)

@@ -32,9 +32,11 @@ def pairs():
     )
 
 
-def check_sync_batch_norm(ours, stock, convert, sizes, dtype):
+def check_sync_batch_norm(ours, stock, convert, sizes, dtype, hooked=None):
     x, model = images(sum(sizes)).to(dtype), convert(copy.deepcopy(ours).to(dtype))
     y, gradients, buffers = state_after_step(copy.deepcopy(stock).to(dtype), x)
+    if hooked is not None and rank == 0:
+        model.get_submodule(hooked).register_forward_hook(lambda *_: None)
     with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather:
         found = state_after_step(model, x.split(sizes)[rank])
     for gradient in found[1].values():
@@ -44,10 +46,9 @@ def check_sync_batch_norm(ours, stock, convert, sizes, dtype):
         assert_same(found, expected)
     else:
         torch.testing.assert_close(found, expected, rtol=3e-4, atol=3e-4)
-    # The stem, each block's input, and each convolution in a layer: every channel once.
-    assert sum(call.args[1].shape[1] for call in gather.call_args_list) == 16 + 16 + 16 + 4 * (
-        32 + 8
-    )
+    # As stock's: for each BN in turn, a mean and an inverse deviation for each channel, and a count.
+    widths = [2 * len(buffer) + 1 for name, buffer in buffers.items() if name.endswith("mean")]
+    assert [len(call.args[1]) for call in gather.call_args_list] == widths
 
 
 def check_wrapper(ours, stock, wrap):
@@ -94,6 +95,9 @@ for ours, stock, convert in pairs():
     check_wrapper(ours, stock, shard_blocks)
     with warnings.catch_warnings(action="ignore", category=dk.SlowPathWarning):
         check_wrapper(ours, stock, shard_layers)
+        for name, _ in stock.named_modules():
+            if "denselayer1" not in name:
+                check_sync_batch_norm(ours, stock, convert, [2, 3], torch.float64, name)
 print("agreed", flush=True)
 dist.barrier()
 # FSDP keeps the group's threads alive, and one that frees a tensor during shutdown aborts Python.

@@ -29,7 +29,6 @@ from tests.support import (
     images,
     is_fused,
     per_extra_image,
-    state_after_step,
     twins,
 )
 
@@ -286,18 +285,6 @@ def test_what_cannot_be_established_is_left_alone_with_the_reason(make, reason):
 def test_a_model_without_dense_blocks_warns():
     with pytest.warns(UserWarning, match="converted nothing in this ResNet"):
         dk.fuse(torchvision.models.resnet18())
-
-
-def test_an_attribute_edited_after_conversion_takes_effect():
-    ours, stock = (model.double() for model in converted(tutorials.block))
-    x = torch.randn(2, 8, 4, 4).double()
-    for model in (ours, stock):
-        model(x)
-        for layer in model:
-            layer.new_first = True
-    with pytest.warns(dk.SlowPathWarning, match="edited after conversion"):
-        assert_same(state_after_step(ours, x), state_after_step(stock, x))
-    assert is_fused(dk.fuse(ours), x)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,13 @@
 import copy
 import ctypes
+import threading
+import time
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.data import DataLoader
 
 import dense_kernels as dk
 from dense_kernels.kernels import tape
@@ -96,3 +99,60 @@ def test_values_changed_behind_autograds_back_are_seen():
     before = [layer(x) for _ in range(3)][-1]
     layer.conv.weight.detach().numpy()[...] *= 2
     assert torch.equal(layer(x), 2 * before)
+
+
+def _after_a_tape(layer, recorded, then):
+    """The result of `then` once a tape of `recorded` exists, and with none."""
+    found = []
+    for calls in (3, 0):
+        tape._passes.clear()
+        with torch.no_grad():
+            for _ in range(calls):
+                recorded(layer)
+            found.append(then(layer))
+    return found
+
+
+@pytest.mark.parametrize("device", ["triton"], indirect=True)
+def test_a_tape_is_not_played_on_an_address_of_another_alignment(device):
+    memory = torch.randn(2 * 16 * 4 * 4 + 1, device=device)
+    aligned, shifted = (part.view(2, 4, 4, 16).movedim(-1, 1) for part in (memory[:-1], memory[1:]))
+    layer = dk.BNReLUConv(16, 16).eval().to(device)
+    assert torch.equal(*_after_a_tape(layer, lambda m: m(aligned), lambda m: m(shifted)))
+
+
+@pytest.mark.parametrize("device", ["triton"], indirect=True)
+def test_a_tape_is_not_played_after_the_tf32_switch_has_moved(device):
+    layer, x = dk.BNReLUConv(16, 16).eval().to(device), torch.randn(2, 16, 4, 4, device=device)
+    rounding = torch.backends.cudnn.flags(True, allow_tf32=True)(lambda layer: layer(x))
+    found, exact = _after_a_tape(layer, rounding, lambda layer: layer(x))
+    assert torch.equal(found, exact) and not torch.equal(rounding(layer), exact)
+
+
+def test_recordings_that_overlap_leave_pytorchs_mode_flag_clear():
+    first_in, second_in, first_out = (threading.Event() for _ in range(3))
+
+    def record(entered, wait_for):
+        tape.record([torch.ones(1)], lambda: entered.set() or (wait_for.wait(30) and []))
+
+    first = threading.Thread(target=record, args=(first_in, second_in))
+    second = threading.Thread(target=record, args=(second_in, first_out))
+    first.start(), first_in.wait(), second.start(), first.join(), first_out.set(), second.join()
+    assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode()
+
+
+def test_a_child_forked_while_another_thread_looks_up_a_tape_can_run():
+    held, layer = threading.Event(), dk.BNReLUConv(4, 4).eval()
+
+    def look_up():
+        with tape._lock:
+            held.set()
+            time.sleep(0.5)
+
+    threading.Thread(target=look_up).start()
+    held.wait()
+    loader = DataLoader(
+        [torch.ones(1, 4, 2, 2)], batch_size=None, num_workers=1, multiprocessing_context="fork",
+        timeout=60, collate_fn=torch.no_grad()(layer),
+    )  # fmt: skip
+    assert next(iter(loader)).shape == (1, 4, 2, 2)

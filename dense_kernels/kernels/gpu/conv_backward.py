@@ -236,9 +236,8 @@ def conv_backward(
             _store(sink, start, left, tl.trans(g.to(partial.dtype.element_ty)), TMA)
         if shares is not None:
             if mean is not None:
-                if (
-                    DTYPE == tl.float16
-                ):  # rows past the end load as 0, and could activate to infinity
+                # Rows past the end load as 0, and could activate to infinity.
+                if DTYPE == tl.float16:  # noqa: SIM300
                     before_relu = tl.where(owned[None, :], before_relu, 0)
                 a = activated(
                     before_relu, DTYPE, PRECISION, None if partial is None else g, not TMA
