@@ -1,7 +1,7 @@
 """The update of BatchNorm's running statistics from a stage's moments."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -60,7 +60,7 @@ def update(updates: Updates, moments: Tensor) -> None:
     if not torch.compiler.is_compiling():
         # Stock BN leaves the version alone, and earlier graphs that saved the buffer need that.
         means, variances = [each.data for each in means], [each.data for each in variances]
-    news = [[table[start : start + width] for start, width in spans] for table in (mean, var)]
+    news = [[table.narrow(0, start, width) for start, width in spans] for table in (mean, var)]
     # Both forms weigh the old and the new as stock does. A lerp would turn infinity into NaN.
     if together:
         _update_together([*means, *variances], news, counters, momenta[0] or 0.0, unbias)
@@ -86,7 +86,8 @@ def _update_together(
     if buffers[0].dtype != means[0].dtype:  # so that they round once, and the batch's may be larger
         wide = list(means[0].new_empty(sum(sizes := list(map(len, buffers)))).split(sizes))
         torch._foreach_copy_(wide, buffers)
-    torch._foreach_mul_(wide, 1 - momentum)
+    kept: Any = 1 - momentum  # a CPU would make a tensor of a number for each buffer
+    torch._foreach_mul_(wide, wide[0].new_tensor(kept) if wide[0].is_cpu else kept)
     torch._foreach_add_(wide[: len(means)], means, alpha=momentum)
     torch._foreach_add_(wide[len(means) :], variances, alpha=momentum * unbias)
     if wide is not buffers:

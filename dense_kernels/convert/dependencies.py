@@ -25,7 +25,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import memo, patches
+from .. import leaves, memo, patches
 from ..structure import Ineligible
 from .surroundings import ABSENT, Surroundings
 
@@ -41,6 +41,7 @@ MODULE_STATE = frozenset(vars(nn.Module())) | {
 STORES = "its forward stores something"
 
 _TRUSTED = ("torch", "dense_kernels", "abc", "enum", "typing")  # their code is not followed
+_PRIVATE = (*_TRUSTED, "dense_kernels.structure", "dense_kernels.convert.classes")  # nobody edits
 _STATELESS = ("builtins", "types", "functools", "collections", "itertools")  # as classes
 _IN_C = 1 << 8  # the flag of immutable classes
 _MOST_VALUES = 4000  # each is compared in every call
@@ -117,7 +118,10 @@ class Dependencies:
         self._namespaces: list[tuple[Mapping[str, Any], Callable[[str], None]]] = []
         self._failure: Ineligible | None = None
         for module in modules:
-            self._add_class(type(module))
+            if leaves.is_stock(module):
+                patches.patch_of(type(module))  # from now on, a change advances the generation
+            else:
+                self._add_class(type(module))
             self._namespaces.append((vars(module), functools.partial(self._read_own, vars(module))))
 
     @contextlib.contextmanager
@@ -237,14 +241,11 @@ class Dependencies:
 
     def _add_class(self, cls: type) -> None:
         for each in cls.__mro__:
-            if (
-                each.__flags__ & _IN_C
-                or each.__module__ in _TRUSTED
-                or not self._is_new(("class", each), each)
-            ):
+            private = each.__module__ in _PRIVATE and "_original" not in vars(each)
+            if private or each.__flags__ & _IN_C or not self._is_new(("class", each), each):
                 continue
             if _package(each.__module__) == "torch":
-                patches.patch_of(each)  # from now on, a change to it advances the generation
+                patches.patch_of(each)
                 continue
             self.surroundings.add_class(each)
             for member in list(vars(each).values()):
