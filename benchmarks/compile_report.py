@@ -28,6 +28,7 @@ if __name__ == "__main__":
 import torch
 import triton
 from torch import nn
+from triton.backends.compiler import GPUTarget
 
 import dense_kernels as dk
 from benchmarks import counts, host_time
@@ -52,9 +53,11 @@ LIMITS = [
     ("second_waves", 0, [80, 89, 90], ["bf16"]),
     ("loop_spill_bytes", 0, [80, 89, 90], ["bf16"]),
     ("narrow_accesses", 0, [80, 89, 90], ["bf16"]),
+    ("worst_issue_ratio", 1, [90], ["bf16"]),
     ("training_launches", 400, [90], ["bf16"]),
     ("inference_launches", 140, [90], ["bf16"]),
 ]
+AMD_CARDS = {"gfx90a": 64, "gfx942": 64, "gfx1100": 32}  # and their lanes to a warp
 MOST_OF_EAGERS_TRAFFIC = 0.65
 
 
@@ -194,11 +197,25 @@ def size_faults() -> Iterator[str]:
                 yield f"{each.name} has a number beyond 32 bits for {shape}"
 
 
+def amd_faults(precision: str) -> list[str]:
+    """Compiles the library route's kernels for AMD's cards. One that does not compile raises."""
+    launches = itertools.chain(*step("densenet121", precision, 75).values())
+    sources = {each.binary.src for each in launches if each.binary}
+    return [
+        f"{source.name} {precision} {name}: it needs more shared memory than the card has"
+        for name, lanes in AMD_CARDS.items()
+        for source in sources
+        if triton.compile(source, GPUTarget("hip", name, lanes)).metadata.shared > 64 << 10
+    ]
+
+
 def check(jobs: list[tuple[str, str, int]]) -> int:
     with ProcessPoolExecutor(
         min(os.cpu_count() or 1, len(jobs)), multiprocessing.get_context("spawn")
     ) as pool:
-        faults = [*itertools.chain(*pool.map(_checked, *zip(*jobs, strict=True))), *size_faults()]
+        nvidia = pool.map(_checked, *zip(*jobs, strict=True))
+        amd = pool.map(amd_faults, {precision for _, precision, _ in jobs})
+        faults = [*itertools.chain(*nvidia, *amd), *size_faults()]
     print("\n".join(faults) or f"Triton {triton.__version__}: no faults")
     return 1 if faults else 0
 

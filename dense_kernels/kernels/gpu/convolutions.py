@@ -100,8 +100,10 @@ def _pointwise(
     outputs = arguments["outputs"]
     tile = tiles.forward_tile(table.pointwise, scale.processors, scale.grid.pixels, outputs, 0)
     launch = pointwise_forward.bind(
-        0, UNFOLDED=unfolded, TRANSPOSED=tile.transposed, **arguments, **_tiled(tile)
-    )
+        0, UNFOLDED=unfolded, TRANSPOSED=tile.transposed, **arguments, **_tiled(tile),
+        by_stride=divisor(arguments["x_stride"]) if unfolded else 0,
+        by_side_height=divisor(arguments["side_height"]),
+    )  # fmt: skip
     space.spread(launch, outputs, tile.rows)
     return launch
 

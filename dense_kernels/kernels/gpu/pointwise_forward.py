@@ -6,12 +6,12 @@ from .binaries import Kernel, Pointer, Unaligned
 from .outputs import store_outputs, tally
 from .primitives import (
     activated,
+    divide,
     load_norm,
     normalise,
     operand,
     product,
     row_starts,
-    tap_rows,
     whole,
     window_rows,
 )
@@ -25,7 +25,8 @@ def pointwise_forward(
     depth: tl.int32, height: tl.int32, width: tl.int32,
     by_depth: tl.int64, by_height: tl.int64, by_width: tl.int64,
     image_step: tl.int32, z_step: tl.int32, y_step: tl.int32,
-    side_height: tl.int32, side_width: tl.int32, plane_rows: tl.int32, line_rows: tl.int32,
+    side_height: tl.int32, plane_rows: tl.int32, line_rows: tl.int32,
+    by_stride: tl.int64, by_side_height: tl.int64,
     then_mean: Unaligned, then_var: Unaligned, then_gamma: Unaligned, then_beta: Unaligned,
     then_eps: tl.float32, out: Pointer, out_stride: tl.int32, outputs: tl.int32,
     out_mean: Unaligned, out_var: Unaligned, partials: Pointer, tickets: Pointer, run: tl.int32,
@@ -65,8 +66,12 @@ def pointwise_forward(
         if UNFOLDED:
             grid = (depth, height, width, by_depth, by_height, by_width)
             corners = window_rows(start + lanes, grid, (image_step, z_step, y_step))
-            lines = tap_rows(terms // stride, (side_height, side_width), (plane_rows, line_rows))
-            pointers = x + (corners[:, None] * stride + (lines * stride + terms % stride)[None, :])
+            # Worked out for each eight terms, which lie side by side.
+            line = divide(terms // 8 * 8, by_stride)
+            plane = divide(line, by_side_height)
+            skipped = plane * (plane_rows - side_height * line_rows) + line * (line_rows - 1)
+            offsets = tl.max_constancy(skipped, 8) * stride + terms
+            pointers = x + (corners[:, None] * stride + offsets[None, :])
         else:
             pointers = x + (row_starts(start, x_stride, X_ALIGN) + block * TERMS) + x_offsets
         a = tl.load(pointers, (lanes < last - start)[:, None] & has_term[None, :], 0)

@@ -175,9 +175,3 @@ def landed(sums: Block) -> Block:
 @triton.jit
 def settled(partial: Block, values: Block, offset: Block, slope: Block, mean: Block) -> Block:
     return partial.to(tl.float32) - offset - (values.to(tl.float32) - mean) * slope
-
-
-@triton.jit
-def sides(low: Block, high: Block) -> Block:
-    """Two bits for an axis. A pixel's edges and a tap's direction share one if the tap is outside."""
-    return low.to(tl.int32) | high.to(tl.int32) << 1

@@ -110,6 +110,8 @@ def forward_tile(
         programs = ceil_div(pixels, tile.rows - halo) * ceil_div(outputs, tile.columns)
         if programs >= 0.7 * processors:
             break
+    if tile.transposed and tile.columns == 64 < choice.columns:  # four warps take 64 channels
+        tile = tile._replace(warps=4, stages=3)
     return tile._replace(transposed=tile.transposed and tile.columns >= 64)
 
 
