@@ -1,8 +1,10 @@
 """Times a device's fused kernels against its library's, for each kind of convolution."""
 
+import contextlib
+import ctypes
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -14,9 +16,10 @@ from .protocol import Kernels
 from .samples import Layer, Sample, sample
 from .trial import Backend
 
-# A small layer and a large one. A card's large one must outlast its launches.
+# A small layer and a large one. A card's large one must outlast its launches. On one thread and
+# with under 16 images, PyTorch would not give a 1x1 to oneDNN.
 _LAYERS = {
-    "cpu": (Layer(1, 14, 512), Layer(2, 56, 128)),
+    "cpu": (Layer(16, 4, 512), Layer(16, 16, 128)),
     "cuda": (Layer(2, 14, 512), Layer(64, 28, 256)),
 }
 _ROUNDS = 2  # in each half
@@ -48,6 +51,24 @@ class Times(NamedTuple):
         return by_rule != all(c < _CLEAR_WIN * h for c, h in zip(challenger, holder, strict=True))
 
 
+@contextlib.contextmanager
+def _alone() -> Iterator[None]:
+    """This thread starts no others. On a busy machine they would wait for each other's turns.
+
+    `torch.set_num_threads` would also reach any thread that begins meanwhile.
+    """
+    threads, set_threads = (
+        torch.get_num_threads(),
+        ctypes.CDLL(torch._C.__file__).omp_set_num_threads,
+    )
+    set_threads(1)
+    try:
+        yield
+    finally:
+        set_threads(threads)
+
+
+@_alone()
 def race(own: Backend, device: torch.device, dtype: torch.dtype) -> dict[str, Times]:
     def library() -> Kernels:
         return LibraryKernels(own(device, dtype), dtype, KINDS)
@@ -85,15 +106,15 @@ def _timer(work: Sample, backend: Callable[[], Kernels]) -> Callable[[], float]:
     _, played = tape.record(work.tensors, run)
     assert played is not None
     device, addresses = work.tensors[0].device, [tensor.data_ptr() for tensor in work.tensors]
-    calls = 1 if device.type == "cpu" else 8
+    calls, clock = (1, time.thread_time) if device.type == "cpu" else (8, time.perf_counter)
     wait = torch.get_device_module(device).synchronize
 
     def seconds() -> float:
         wait()
-        start = time.perf_counter()
+        start = clock()
         for _ in range(calls):
             played.play(work.tensors, addresses)
         wait()
-        return (time.perf_counter() - start) / calls
+        return (clock() - start) / calls
 
     return seconds
