@@ -124,7 +124,7 @@ def summary(name: str, precision: str, card: int) -> dict[str, Any]:
     ]
     return found | {
         "binaries": len(every),
-        "spill_bytes": sum(counts.inspect(binary).stack_bytes for binary in every),
+        "spill_bytes": sum(counts.resources(binary)["STACK"] for binary in every),
         "loop_spill_bytes": sum(code.loop_spill_bytes for code in codes),
         "narrow_accesses": sum(code.narrow_accesses for code in codes),
         "without_tensor_cores": sum(not code.tensor_cores for code in codes),
@@ -142,7 +142,7 @@ def print_table(name: str, precision: str, card: int) -> None:
         print("|---|--:|--:|--:|--:|")
         for kind, alike in _by_kind(launches).items():
             registers = max(
-                (counts.inspect(each.binary).registers for each in alike if each.binary), default=""
+                (counts.resources(each.binary)["REG"] for each in alike if each.binary), default=""
             )
             ratio = (
                 f"{_issue_ratio(alike):.2f}"

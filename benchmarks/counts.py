@@ -23,8 +23,6 @@ _PRODUCT = r"\b(HMMA|HGMMA|UTC\w*MMA)"
 
 
 class Code(NamedTuple):
-    registers: int
-    stack_bytes: int
     loop_spill_bytes: int  # the stack, if the innermost loop that multiplies uses it
     tensor_cores: bool
     narrow_accesses: int  # loads and stores of under 128 bits in that loop, but for vectors' loads
@@ -32,14 +30,25 @@ class Code(NamedTuple):
     epilogue: int  # those of the innermost that a branch skips
 
 
-@functools.cache
-def inspect(binary: Any) -> Code:
+def _dump(binary: Any, option: str) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary.asm["cubin"])
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
-        text = subprocess.run(command, text=True, capture_output=True, check=True).stdout
-    usage = {name: int(value) for name, value in re.findall(r"(REG|STACK):(\d+)", text)}
+        command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
+        return subprocess.run(command, text=True, capture_output=True, check=True).stdout
+
+
+@functools.cache
+def resources(binary: Any) -> dict[str, int]:
+    """REG, the registers, and STACK, the bytes spilled."""
+    return {
+        name: int(n) for name, n in re.findall(r"(REG|STACK):(\d+)", _dump(binary, "-res-usage"))
+    }
+
+
+@functools.cache
+def inspect(binary: Any) -> Code:
+    usage, text = resources(binary), _dump(binary, "-sass")
     found = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", text)
     listing = {int(at, 16): line for at, line in found if "NOP" not in line}
     products = [at for at, line in listing.items() if re.search(_PRODUCT, line)]
@@ -61,8 +70,6 @@ def inspect(binary: Any) -> Code:
     skips = [(at, to) for at, to in skips if not any(at < p < to for p in products)]
     accesses = [line for line in inner.values() if re.search(r"\b(LDG|STG|LDGSTS)\.", line)]
     return Code(
-        usage["REG"],
-        usage["STACK"],
         usage["STACK"] * any(re.search(r"\b(LDL|STL)", line) for line in inner.values()),
         bool(products),
         sum(bool(re.search(r"\.[US]16|STG(?!.*\.128)", line)) for line in accesses),
