@@ -82,7 +82,7 @@ class _TorchLaunches(TorchDispatchMode):
         kwargs, name = kwargs or {}, func.__name__.partition(".")[0]
         if name in ("_local_scalar_dense", "nonzero", "equal"):
             raise RuntimeError(f"{name} would make the host wait for the device")
-        if func.is_view or "empty" in name or name == "_unsafe_view":
+        if func.is_view or "empty" in name or name in ("_unsafe_view", "_nnpack_available"):
             return func(*args, **kwargs)
         if name.endswith("_"):
             result = None if name.startswith("_foreach") else args[0]

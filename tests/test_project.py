@@ -7,7 +7,7 @@ import re
 import pytest
 import torch
 
-from benchmarks import sweep_tiles
+from benchmarks import compile_report, sweep_tiles
 from dense_kernels.kernels.gpu.tiles import Table
 from tests.device import emulated
 from tests.support import ROOT, python
@@ -68,11 +68,13 @@ def test_every_row_of_the_compatibility_table_names_a_test():
         assert names and all(f"def {name}" in sources for name in names), row
 
 
+@pytest.mark.compiled
 def test_the_compile_report_for_densenet121():
     report = json.loads(python("benchmarks/compile_report.py", "--json").stdout)
-    assert report["training_launches"] <= 600 and report["inference_launches"] <= 140
-    assert report["binaries"] <= 40 and report["spill_bytes"] == 0
-    assert f"{report['traffic_mb_per_image']:.0f} MB" in (ROOT / "docs/gpu.md").read_text()
+    assert report["route"] == "triton" and compile_report.faults_in(report) == []
+    assert f"| {report['traffic_mb_per_image']} |" in (ROOT / "docs/gpu.md").read_text()
+    for key, most, *_ in compile_report.LIMITS:
+        assert f"{key} is" in compile_report.faults_in(report | {key: most + 1})[0]
 
 
 @pytest.mark.compiled

@@ -98,6 +98,10 @@ class Kernel:
         self.tables = named(Table)
         self.values = list(self._kinds)[len(self.tables) :]
         self._pointers, self._unaligned = named(Pointer), named(Unaligned)
+        self._widths = [  # where one is 1, its pointer's alignment is of no use
+            "ALIGN" if "ALIGN" in self._kinds else f"{name.upper()}_ALIGN"
+            for name in self._pointers
+        ]
         self._constants = [*named(tl.constexpr), "num_warps", "num_stages"]
         self._binaries: dict[tuple[Any, ...], Any] = {}
 
@@ -110,8 +114,8 @@ class Kernel:
         key = (
             triton.runtime.driver.active.get_current_device(),
             *[
-                t if t is None else (t.dtype, not t.data_ptr() & 15)
-                for t in map(get, self._pointers)
+                t if t is None else (t.dtype, arguments.get(width) != 1 and not t.data_ptr() & 15)
+                for t, width in zip(map(get, self._pointers), self._widths, strict=True)
             ],
             *[t if t is None else (t.dtype, False) for t in map(get, self._unaligned)],
             *map(get, self._constants),
@@ -161,3 +165,9 @@ def alignment(first: Tensor, *others: Tensor | None) -> int:
                 return 1
             found = math.gcd(found, matrix.stride(0), 16 // matrix.itemsize)
     return found
+
+
+def full_alignment(first: Tensor, *others: Tensor | None) -> int:
+    """`alignment` if that is 16 bytes, or 1. For a layer's few new channels, it saves binaries."""
+    found = alignment(first, *others)
+    return found if found * first.itemsize == 16 else 1

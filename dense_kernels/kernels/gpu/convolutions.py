@@ -26,7 +26,7 @@ from .arguments import (
     then_of,
     windows_of,
 )
-from .binaries import Launch, alignment
+from .binaries import Launch, alignment, full_alignment
 from .conv_backward import conv_backward as backward_kernel
 from .pointwise_forward import pointwise_forward
 from .primitives import divisor
@@ -84,6 +84,7 @@ def conv(
         return Plan([_pointwise(space, scale, table, arguments | windows_of(grid) | then_of(then))])
     if sides[2] == 1 or then is not None:
         raise NoKernelError("it is a rare one")
+    arguments["OUT_ALIGN"] = full_alignment(out)
     if (walk := table.walk) and sides == (1, 3, 3) and _walks(scale, walk, arguments):
         return Plan([_walk(space, walk, grid, arguments)])
     tile = tiles.forward_tile(table.spatial, scale.processors, scale.grid.pixels, outputs, 2)
@@ -143,7 +144,7 @@ def settle(gradient: Gradient, out: Tensor, precision: str = "ieee", **border: i
         ceil_div(rows, tile["ROWS"]) * ceil_div(columns, tile["COLUMNS"]),
         **gradient_of(gradient), out=out, out_stride=out.stride(0), out_rows=rows,
         **border or {**sizes_of(()), **grid_of(Grid(1, ()), "out_"), "margin": 0},
-        ALIGN=alignment(gradient.partial, gradient.values, out),
+        ALIGN=(full_alignment if border else alignment)(gradient.partial, gradient.values, out),
         BORDERED=bool(border), PRECISION=precision, **tile,
     )  # fmt: skip
 
@@ -195,7 +196,8 @@ def _pass_over_x(
     terms, more_terms = resident or (tile.terms, 0)
     if taps == 1 and sink is not None and (more_terms or (terms > 64 and not arguments["TMA"])):
         tile = tile._replace(rows=min(tile.rows, 32))  # more would take too many registers
-    if inputs <= 64 < tile.columns and (terms <= 64 or space.card.capability == 90):
+    narrow = inputs <= 64 < tile.columns and arguments["X_ALIGN"] * space.dtype.itemsize >= 16
+    if narrow and (terms <= 64 or space.card.capability == 90):
         tile = tile._replace(columns=64, warps=4)
     launch = backward_kernel.bind(
         0, **arguments, **gradient_of(dy), **sink_of(sink), **_tiled(tile._replace(terms=terms)),
