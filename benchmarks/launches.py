@@ -1,9 +1,9 @@
-"""Lists the launches of a model's step without making them. Its tensors are never touched."""
+"""Lists the launches of a model's step from its plans. Its tensors are never touched."""
 
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -12,9 +12,12 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from dense_kernels.kernels import tape
+from dense_kernels import torch_internals
 from dense_kernels.kernels.gpu import binaries, cards, copies, vetting
 from dense_kernels.kernels.protocol import channels_last, is_channels_last
+from dense_kernels.plan import cache
+from dense_kernels.plan.builder import Plan
+from dense_kernels.plan.symbols import Symbol
 from dense_kernels.tools.precision import Precision
 
 
@@ -31,7 +34,7 @@ def footprint(value: object) -> int:
     """Bytes to or from device memory, which moves in sectors of 32."""
     if isinstance(value, list | tuple):
         return sum(map(footprint, value))
-    if not isinstance(value, Tensor):
+    if not isinstance(value, Tensor | Symbol):
         return 0
     if value.dim() == 2 and value.stride(1) == 1 and not value.is_contiguous():
         return len(value) * math.ceil(value.shape[1] * value.itemsize / 32) * 32
@@ -48,7 +51,9 @@ def _triton_launch(launch: binaries.Launch, device: torch.device) -> Launch:
     twice = ["partials", "gradient", *["partial"] * bool(given.get("ACCUMULATE"))]
     moved = sum(footprint(given[name]) * (1 + (name in twice)) for name in names)
     arguments = {
-        k: True if isinstance(v, Tensor) else v for k, v in given.items() if k not in kernel.tables
+        k: True if isinstance(v, Tensor | Symbol) else v
+        for k, v in given.items()
+        if k not in kernel.tables
     }
     wave = launch.wave(cards.card_of(device))
     return Launch(kernel.name, moved, arguments, launch.binary, launch.programs, wave)
@@ -102,30 +107,28 @@ def _like(tensor: Tensor, device: torch.device | str) -> Tensor:
 
 @contextlib.contextmanager
 def _noting(launches: list[Launch], device: torch.device, vet: bool) -> Iterator[None]:
-    start, fault_of = binaries.Launch.start, vetting.fault_of
+    def really(*args: Any, fault_of: Any = vetting.fault_of) -> str:
+        with _disable_current_modes():
+            return str(fault_of(*args))
 
-    def really(*args: Any) -> str:
-        with mock.patch.object(binaries.Launch, "start", start), _disable_current_modes():
-            return fault_of(*args)
-
-    def note_copy(name: str) -> Callable[..., None]:
-        return lambda *args: launches.append(Launch(f"cuda {name}", footprint(args), {}))
-
-    def note(launch: binaries.Launch) -> None:
-        launches.append(_triton_launch(launch, device))
+    def count_instead(plan: Plan) -> None:
+        for instruction in plan.instructions:
+            if isinstance(instruction.source, binaries.Launch):
+                launch = _triton_launch(instruction.source, device)
+            elif instruction.function is copies.submit:
+                name = f"cuda {instruction.args[0].name.lower()}"
+                launch = Launch(name, footprint(instruction.args), {})
+            else:
+                continue
+            instruction.function = lambda *_, launch=launch: launches.append(launch)
 
     with (
-        mock.patch.object(binaries.Launch, "start", note),
+        cache.observing(count_instead),
         mock.patch.object(vetting, "fault_of", really)
         if vet
         else mock.patch.object(vetting, "require_right", lambda *_: None),
-        mock.patch.object(tape, "run", lambda plan, tensors, work: work()),
-        mock.patch.object(copies, "available", lambda _: True),
-        mock.patch.object(copies, "append", note_copy("append")),
-        mock.patch.object(copies, "export", note_copy("export")),
-        mock.patch.object(
-            torch._C, "_len_torch_dispatch_stack", lambda: 0
-        ),  # or nothing would fuse
+        mock.patch.object(copies, "fault", lambda _: ""),
+        mock.patch.object(torch_internals, "dispatch_modes", lambda: 0),  # or nothing would fuse
         _TorchLaunches(launches, device),
     ):
         yield

@@ -11,6 +11,7 @@ import torch
 from dense_kernels.kernels import cpu, devices
 from dense_kernels.kernels.library import KINDS
 from dense_kernels.kernels.protocol import Grid, Kernels, Window
+from dense_kernels.kernels.queue import Queue
 from dense_kernels.kernels.samples import Draws, Layer, Sample, sample
 from dense_kernels.tools import bench, catalog, results
 from dense_kernels.tools.precision import PRECISIONS
@@ -25,7 +26,7 @@ def samples(
     """The kernels of one of DenseNet-121's blocks."""
     side, channels, width = block
     layer, grid = Layer(batch, side, channels, width + 32 - channels), Grid(batch, (side, side))
-    found = {kind: sample(kind, layer, own, device, dtype) for kind in KINDS if "stem" not in kind}
+    found = {kind: sample(kind, layer, own, dtype) for kind in KINDS if "stem" not in kind}
     window, values = Window(False, (2, 2), (2, 2), (0, 0)), Draws(device, dtype, grid.pixels)
     x, norm = values.matrix(width, 32), values.norm(width)
     y, sink = (
@@ -34,11 +35,10 @@ def samples(
     )
     return found | {
         "pool forward": Sample(
-            lambda k: k.pool(x, norm, grid, window, y, None), [], x.nbytes + y.nbytes, 0
+            lambda k: k.pool(x, norm, grid, window, y, None), x.nbytes + y.nbytes, 0
         ),
         "pool backward": Sample(
             lambda k: k.pool_backward(x, norm, grid, window, y, None, sink),
-            [],
             2 * x.nbytes + y.nbytes,
             0,
         ),
@@ -93,7 +93,7 @@ def measure(
         "|---|--:|--:|--:|--:|--:|--:|"
     )
     for block in blocks:
-        own = devices.describe(device).kernels(device, dtype)
+        own = devices.describe(device).kernels(Queue(device), dtype)
         cases = samples(own, device, dtype, batch, block)
         times = seconds(
             limits | {k: step_of(case, own) for k, case in cases.items()}, device, rounds

@@ -18,6 +18,7 @@ from dense_kernels.errors import LaunchError
 from dense_kernels.kernels.gpu import cards, tiles
 from dense_kernels.kernels.gpu.backend import TritonKernels
 from dense_kernels.kernels.gpu.tiles import Table, Tile
+from dense_kernels.kernels.queue import Queue
 from dense_kernels.tools.precision import PRECISIONS
 
 # For each field: the kernel that it tiles; and rows, columns, terms, warps and stages to try.
@@ -44,7 +45,7 @@ def sweep(
     blocks: Any = BLOCKS[:3],
     most: int = 99,
 ) -> Table:
-    card, own = cards.card_of(device), TritonKernels(device, dtype)
+    card, own = cards.card_of(device), TritonKernels(Queue(device), dtype)
     best, cases = (
         tiles.table_for(card, own.space.precision, dtype),
         [samples(own, device, dtype, batch, block) for block in blocks],

@@ -9,6 +9,7 @@ from torchvision.models import densenet
 import dense_kernels as dk
 from benchmarks.roofline import BLOCKS, samples, step_of
 from dense_kernels.kernels import devices
+from dense_kernels.kernels.queue import Queue
 from dense_kernels.tools import bench, catalog
 from dense_kernels.tools.catalog import Workload
 from dense_kernels.tools.contestants import CONTESTANTS, OURS, Field
@@ -36,7 +37,7 @@ def measure(benchmark: Any, group: str, step: Any) -> None:
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_kernel(benchmark: Any, precision: str, block: tuple[int, int, int], kernel: str) -> None:
     dtype = PRECISIONS[precision].compute
-    own = devices.describe(DEVICE).kernels(DEVICE, dtype)
+    own = devices.describe(DEVICE).kernels(Queue(DEVICE), dtype)
     case = samples(own, DEVICE, dtype, BATCH, block)[kernel]
     measure(benchmark, f"{kernel}, {precision}", step_of(case, own))
 

@@ -1,6 +1,6 @@
 // The C interface of the native libraries. It mirrors dense_kernels/kernels/protocol.py, which
-// says what each value means. Python validates and allocates everything, and packs these structs:
-// every field is eight bytes wide, so there is no padding.
+// says what each value means. Python validates and allocates everything, and packs these structs
+// in kernels/interface.py: every field is eight bytes wide, so there is no padding.
 #pragma once
 
 #include <cstdint>
@@ -114,7 +114,7 @@ struct ConvCall {
   Grid grid;
   Matrix out;
   Moments moments;
-  Index rough;
+  Index after_bottleneck;
 };
 
 struct ConvBackwardCall {
@@ -127,7 +127,7 @@ struct ConvBackwardCall {
   Gradient dy;
   Sink sink;
   void* dweight;  // laid out as the weight
-  Index rough;
+  Index after_bottleneck;
 };
 
 // In these two, the convolution is pointwise, and its `x` has no data: the image's windows are its

@@ -1,9 +1,9 @@
 """Fused, memory-lean DenseNet layers for PyTorch."""
 
 from .concat_buffer import ConcatBuffer
+from .convert.explaining import explain
 from .convert.fusing import fuse, unfuse
 from .errors import BackendWarning, CheckpointError, InputError, SlowPathWarning
-from .explaining import explain
 from .functional import bn_relu_conv
 from .kernels import backend_for, use_backend
 from .models import (

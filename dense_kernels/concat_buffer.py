@@ -5,9 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import eligibility, kernels
+from . import kernels
+from .dispatch import obstacles
 from .errors import InputError
-from .kernels.protocol import Grid, Kernels, as_features
+from .kernels.protocol import Grid, as_features
+from .plan import passes
+from .schedule.stage import Options
 
 
 class ConcatBuffer:
@@ -92,7 +95,7 @@ class ConcatBuffer:
 
 
 def _is_eager(x: Tensor) -> bool:
-    return not torch.compiler.is_compiling() and eligibility.tensor_obstacle(x) is None
+    return not torch.compiler.is_compiling() and obstacles.tensor_obstacle(x) is None
 
 
 class _Append(torch.autograd.Function):
@@ -102,14 +105,11 @@ class _Append(torch.autograd.Function):
         end = start + features.shape[1]
         if features.numel():
             # Through .data, so that the earlier views that autograd has saved keep their version.
-            out, device, dtype = matrix.data[:, start:end], matrix.device, matrix.dtype
-
-            def write(backend: Kernels) -> list[Tensor]:
-                backend.append(features, out, None)
-                return []
-
-            name, _ = kernels.choose(device, dtype)
-            kernels.run(name, device, dtype, write, "append", [features, out])
+            out, (backend, _) = (
+                matrix.data[:, start:end],
+                kernels.choose(matrix.device, matrix.dtype),
+            )
+            passes.append(Options(backend, matrix.dtype), features, out)
         return as_features(matrix[:, :end], Grid.of(features))
 
     @staticmethod

@@ -3,12 +3,14 @@
 from torch import Tensor, nn
 from torch.nn import functional
 
-from . import eligibility, layouts, leaves, patches, validation
-from .autograd import Call, run_stage
+from .autograd.running_stats import Running
+from .dispatch import layouts, obstacles, patches, stock_modules, validation
+from .dispatch.descriptions import Ineligible
+from .dispatch.matcher import Matcher
 from .errors import InputError
-from .running import Running
-from .stage import Signature, Stage
-from .structure import Ineligible
+from .kernels.protocol import Activation
+from .schedule.stage import BatchNorm, Signature, Unit
+from .torch_internals import is_plain
 
 
 def bn_relu_conv(
@@ -35,29 +37,23 @@ def bn_relu_conv(
             f"got shape {tuple(conv_weight.shape)}"
         )
     patches.refresh()
-    stock = leaves.NORMS[len(sides) - 1], nn.ReLU, leaves.CONVS[len(sides) - 1]
-    patched = [eligibility.patch_of(cls).startswith("torch.") for cls in stock]  # its functions
-    if eligibility.obstacle(x) is None and leaves.is_plain(conv_weight) and not any(patched):
-        validation.check_rank(x, len(sides))
-        validation.check_channels(x, conv_weight.shape[1], x.shape[1])
-        validation.check_weight(x, conv_weight)
-        reader, channels = eligibility.Reader(x), x.shape[1]
+    stock = stock_modules.NORMS[len(sides) - 1], nn.ReLU, stock_modules.CONVS[len(sides) - 1]
+    patched = [obstacles.patch_of(cls).startswith("torch.") for cls in stock]  # its functions
+    if obstacles.obstacle(x) is None and is_plain(conv_weight) and not any(patched):
+        validation.check_input(x, conv_weight)
+        matcher, running = Matcher(x), None
+        if training and running_mean is not None and running_var is not None:
+            running = Running(running_mean, running_var, None, momentum)
         try:
-            unit = reader.normalisation(
-                channels, bn_weight, bn_bias, running_mean, running_var, training, eps
-            )
-            unit = reader.convolution(unit, channels, conv_weight, None)
-            options = reader.options()
+            given = BatchNorm(bn_weight, bn_bias, running_mean, running_var, eps)
+            norm = matcher.batch_norm(x.shape[1], given, training)
+            unit = Unit(norm, Activation.RELU, matcher.convolution(x.shape[1], conv_weight, None))
+            stage, call, _ = matcher.lone(unit, running)
         except Ineligible:
             pass
         else:
-            running = None
-            if training and running_mean is not None and running_var is not None:
-                running = Running(running_mean, running_var, None, momentum)
-            stage = Stage((), (unit,), None, options)
             last, _ = layouts.after(stage, Signature.of(x), layouts.Layout.of(x), x.is_cpu)
-            stage = stage._replace(options=options._replace(channels_last=last))
-            return run_stage(Call.of(stage, reader.grid, channels, [running]), x)
+            return call.run(x, last)
     y = functional.batch_norm(
         x, running_mean, running_var, bn_weight, bn_bias, training, momentum, eps
     )

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from . import eligibility, leaves, runner
+from .dispatch import dispatcher, obstacles, stock_modules
+from .dispatch.descriptions import Composite, Step
 from .modules import DenseBlock, FusedSequential, Transition, for_axes, per_layer, require_positive
-from .structure import Composite, Step
 from .weights import Weights, build_with_weights
 
 # The head's functional calls, as steps.
 _RELU = nn.ReLU(inplace=True)
-_GLOBAL_POOLS = tuple(pool(1) for pool in leaves.GLOBAL_POOLS)
+_GLOBAL_POOLS = tuple(pool(1) for pool in stock_modules.GLOBAL_POOLS)
 _FLATTEN = nn.Flatten()
 
 
@@ -104,23 +104,23 @@ class DenseNet(Composite, describes_forward=True):
                 )
                 self.features.add_module(f"transition{number}", transition)
                 channels = narrowed
-        self.features.add_module("norm5", for_axes(leaves.NORMS, spatial_dims)(channels))
+        self.features.add_module("norm5", for_axes(stock_modules.NORMS, spatial_dims)(channels))
         self.classifier = nn.Linear(channels, num_classes)
 
         for module in self.modules():
-            if isinstance(module, leaves.CONVS):
+            if isinstance(module, stock_modules.CONVS):
                 nn.init.kaiming_normal_(module.weight, mode=init)
         nn.init.zeros_(self.classifier.bias)
 
     def _steps(self) -> list[Step]:
         head = _RELU, _GLOBAL_POOLS[self.spatial_dims - 1], _FLATTEN
         for step in head:  # a patch to its class is none to the function
-            eligibility.require_unobserved(step)
+            obstacles.require_unobserved(step)
         return [self.features, *head, self.classifier]
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            fused = runner.run_composite(self, x)
+            fused = dispatcher.run_composite(self, x)
             if fused is not None:
                 return fused
         x = functional.relu(self.features(x), inplace=True)
@@ -135,14 +135,14 @@ class DenseNet(Composite, describes_forward=True):
 
 
 def _stem(kind: str, inputs: int, outputs: int, spatial_dims: int) -> FusedSequential:
-    conv, stem = for_axes(leaves.CONVS, spatial_dims), FusedSequential()
+    conv, stem = for_axes(stock_modules.CONVS, spatial_dims), FusedSequential()
     if kind == "cifar":
         stem.conv0 = conv(inputs, outputs, 3, padding=1, bias=False)
     elif kind == "imagenet":
         stem.conv0 = conv(inputs, outputs, 7, stride=2, padding=3, bias=False)
-        stem.norm0 = for_axes(leaves.NORMS, spatial_dims)(outputs)
+        stem.norm0 = for_axes(stock_modules.NORMS, spatial_dims)(outputs)
         stem.relu0 = nn.ReLU(inplace=True)
-        stem.pool0 = for_axes(leaves.MAX_POOLS, spatial_dims)(3, stride=2, padding=1)
+        stem.pool0 = for_axes(stock_modules.MAX_POOLS, spatial_dims)(3, stride=2, padding=1)
     else:
         raise ValueError(f"expected stem to be 'imagenet' or 'cifar', got {kind!r}")
     return stem

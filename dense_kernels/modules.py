@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from . import checkpointing, eligibility, leaves, patches, runner
-from .structure import Composite, Dense, Dropout, Ineligible, Layers, Step
+from .dispatch import checkpointing, dispatcher, obstacles, patches, stock_modules
+from .dispatch.descriptions import Composite, Dense, FunctionalDropout, Ineligible, Layers, Step
 
 
 def require_positive(**values: object) -> None:
@@ -52,8 +52,8 @@ def _add_unit(
     spatial_dims: int,
     bias: bool = False,
 ) -> None:
-    conv = for_axes(leaves.CONVS, spatial_dims)
-    owner.add_module(f"norm{suffix}", for_axes(leaves.NORMS, spatial_dims)(inputs))
+    conv = for_axes(stock_modules.CONVS, spatial_dims)
+    owner.add_module(f"norm{suffix}", for_axes(stock_modules.NORMS, spatial_dims)(inputs))
     owner.add_module(f"relu{suffix}", nn.ReLU(inplace=True))
     owner.add_module(f"conv{suffix}", conv(inputs, outputs, side, padding=side // 2, bias=bias))
 
@@ -62,7 +62,7 @@ class FusedSequential(Composite, nn.Sequential, describes_forward=True):
     """An `nn.Sequential` that fuses the dense blocks, BNs, ReLUs, convolutions and pools in it."""
 
     def _steps(self) -> list[Step]:
-        eligibility.require_unpatched(nn.Sequential)
+        obstacles.require_unpatched(nn.Sequential)
         return list(self._modules.values())
 
     def __getitem__(self, index: Any) -> Any:
@@ -72,7 +72,7 @@ class FusedSequential(Composite, nn.Sequential, describes_forward=True):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            fused = runner.run_composite(self, input)
+            fused = dispatcher.run_composite(self, input)
             if fused is not None:
                 return fused
             return super().forward(input)
@@ -121,7 +121,7 @@ class Transition(FusedSequential):
         _add_unit(self, "", num_input_features, num_output_features, 1, spatial_dims)
         if drop_rate > 0:
             self.drop = nn.Dropout(drop_rate)
-        self.pool = for_axes(leaves.AVERAGE_POOLS, spatial_dims)(kernel_size=2, stride=2)
+        self.pool = for_axes(stock_modules.AVERAGE_POOLS, spatial_dims)(kernel_size=2, stride=2)
 
 
 class DenseLayer(Composite, describes_forward=True):
@@ -164,7 +164,7 @@ class DenseLayer(Composite, describes_forward=True):
 
     def _steps(self) -> list[Step]:
         children: dict[str, Any] = self._modules
-        dropout = [Dropout(self.drop_rate, self.training)] if self.drop_rate > 0 else []
+        dropout = [FunctionalDropout(self.drop_rate, self.training)] if self.drop_rate > 0 else []
         try:
             steps = [children["norm1"], children["relu1"], children["conv1"]]
             if "conv2" in children:
@@ -179,16 +179,16 @@ class DenseLayer(Composite, describes_forward=True):
         # A hook can tell the copy that stock makes even of a single tensor.
         alone = (
             len(features) == 1
-            and leaves.norm_kind(self.norm1)
-            and not eligibility.is_observed(self.norm1)
-            and not eligibility.patch_of(Dense)
+            and stock_modules.norm_kind(self.norm1)
+            and not obstacles.is_observed(self.norm1)
+            and not obstacles.patch_of(Dense)
         )
         x = (
             features[0]
-            if alone and eligibility.obstacle(features[0]) is None
+            if alone and obstacles.obstacle(features[0]) is None
             else torch.cat(features, 1)
         )
-        fused = runner.run_composite(self, x)
+        fused = dispatcher.run_composite(self, x)
         return self._stock(x) if fused is None else fused
 
     def _stock(self, x: Tensor) -> Tensor:
@@ -254,18 +254,18 @@ class DenseBlock(Dense, nn.ModuleDict, describes_forward=True):
 
     def _layers(self) -> Layers:
         steps, memory_efficient = [], False
-        eligibility.require_unpatched(Dense)
+        obstacles.require_unpatched(Dense)
         for layer in self._modules.values():
-            if not isinstance(layer, DenseLayer) or not eligibility.keeps_its_forward(layer):
+            if not isinstance(layer, DenseLayer) or not obstacles.keeps_its_forward(layer):
                 raise Ineligible(f"a layer is a {type(layer).__name__}, with a forward of its own")
-            eligibility.require_unobserved(layer)
+            obstacles.require_unobserved(layer)
             steps.append(layer._steps())
             memory_efficient = memory_efficient or layer.memory_efficient
         return Layers(steps, False, memory_efficient)
 
     def forward(self, init_features: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            fused = runner.run_block(self, init_features)
+            fused = dispatcher.run_block(self, init_features)
             if fused is not None:
                 return fused
         features = [init_features]

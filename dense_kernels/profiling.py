@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from . import kernels, memo
-from .autograd import run_stage
-from .preserving import preserved
-from .validation import compute_dtype
+from . import kernels
+from .autograd.function import tensors_being_saved
+from .dispatch import match_cache
+from .dispatch.preserving import preserved
+from .dispatch.validation import compute_dtype
+from .torch_internals import profiler_is_on, pytree
 
 _BACKWARD = "dense_kernels: backward"
 
@@ -74,7 +75,7 @@ def _walk(events: Iterable[Any]) -> Iterator[Any]:
 
 def _allocations(step: Callable[[], object], device: torch.device) -> list[_Event]:
     """What `step` allocates on `device`, and which of that it releases, in order."""
-    if torch.autograd._profiler_enabled():
+    if profiler_is_on():
         raise RuntimeError(
             "memory cannot be profiled inside another profiler, as PyTorch runs one at a time"
         )
@@ -133,19 +134,20 @@ class _Savers:
         return tensor.detach()
 
     def caller(self) -> str:
+        given = set(
+            map(id, tensors_being_saved())
+        )  # a stage stands for modules that were not called
+        if covered := list(self.covered(self.model, given)):
+            return " + ".join(covered)
         frame = inspect.currentframe()
         while frame := frame and frame.f_back:
-            if frame.f_code is run_stage.__code__:  # it stands for modules that were not called
-                given = {id(tensor) for tensor in frame.f_locals["tensors"]}
-                if covered := list(self.covered(self.model, given)):
-                    return " + ".join(covered)
-            elif frame.f_code.co_name == "_call_impl" and id(frame.f_locals["self"]) in self.names:
+            if frame.f_code.co_name == "_call_impl" and id(frame.f_locals["self"]) in self.names:
                 return self.names[id(frame.f_locals["self"])]
         return "(model)"
 
     def covered(self, module: nn.Module, given: set[int]) -> Iterator[str]:
         """The outermost modules whose parameters are all in `given`."""
-        own = {id(parameter) for parameter in module.parameters()}
+        own = {id(parameter) for parameter in module.parameters()} if given else set()
         if own and own <= given:
             yield self.names[id(module)]
         elif own & given:
@@ -160,10 +162,10 @@ def profile_memory(model: nn.Module, example_input: Any) -> MemoryProfile:
     and the random generators are left as they were. Autocast applies if it is on around the call.
     """
     arguments = example_input if isinstance(example_input, tuple) else (example_input,)
-    arguments = tree_map_only(
+    arguments = pytree.tree_map_only(
         Tensor, lambda t: t.detach().requires_grad_(t.requires_grad), arguments
     )
-    inputs = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
+    inputs = [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, Tensor)]
     if not inputs:
         raise TypeError(
             f"expected example_input to hold a tensor, got a {type(example_input).__name__}"
@@ -177,7 +179,7 @@ def profile_memory(model: nn.Module, example_input: Any) -> MemoryProfile:
         ):
             sums = [
                 y.sum()
-                for y in tree_leaves(model(*arguments))
+                for y in pytree.tree_leaves(model(*arguments))
                 if isinstance(y, Tensor) and y.requires_grad
             ]
         with torch.autograd.profiler.record_function(_BACKWARD):
@@ -185,7 +187,7 @@ def profile_memory(model: nn.Module, example_input: Any) -> MemoryProfile:
                 torch.autograd.backward(sums)
 
     modes = [(module, module.training) for module in model.modules()]
-    memo.forget(model)  # or the step would free tensors that the profiler never saw
+    match_cache.forget(model)  # or the step would free tensors that the profiler never saw
     try:
         if not model.training:
             model.train()
@@ -197,7 +199,7 @@ def profile_memory(model: nn.Module, example_input: Any) -> MemoryProfile:
             savers.by_address.clear()
             for tensor in inputs:
                 tensor.grad = None
-            memo.forget(model)
+            match_cache.forget(model)
         with preserved(model):
             events = _allocations(step, device)
             gradients = _storages(

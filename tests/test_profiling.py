@@ -100,22 +100,22 @@ def test_a_deleted_model_is_freed_at_once(kind):
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])
-@pytest.mark.parametrize("calls", [3, 12, 22])
+@pytest.mark.parametrize("calls", [0, 2, 4])
 @pytest.mark.parametrize("earlier_steps", [0, 1])
 def test_the_step_after_an_interruption_works(error, calls, earlier_steps, monkeypatch):
     model, x, countdown = twins()[0].eval(), images(), iter(range(calls, -1, -1))
     expected = state_after_step(copy.deepcopy(model), x)
-    dk.kernels.tape._passes.clear()
+    dk.plan.cache._programs.clear()
     for _ in range(earlier_steps):
         state_after_step(copy.deepcopy(model), x)
-    run = cpu.CpuKernels._run
+    run = cpu._run_program
 
     def failing(*arguments):
         if next(countdown, None) == 0:
             raise error
         run(*arguments)
 
-    monkeypatch.setattr(cpu.CpuKernels, "_run", failing)
+    monkeypatch.setattr(cpu, "_run_program", failing)
     with pytest.raises(error):
         state_after_step(model, x)
     for _ in range(2):

@@ -14,12 +14,19 @@ from tests.support import ROOT, python
 
 # A module may import from its own entry and from those before it.
 LAYERS = [
-    "errors", "extras", "files", "preserving", "kernels", "stage", "layouts", "exchange", "schedule",
-    "passes", "replay", "running", "operators", "structure", "leaves", "autograd", "patches", "synchronised",
-    "validation", "memo", "paths", "eligibility",
-    "checkpointing", "runner", "functional", "concat_buffer", "modules", "weights", "models", "convert",
-    "explaining", "profiling", "__init__", "tools", "__main__",
+    "errors", "extras", "files", "torch_internals", "kernels", "schedule", "plan", "autograd",
+    "dispatch", "functional", "concat_buffer", "modules", "weights", "models", "convert", "profiling",
+    "__init__", "tools", "__main__",
 ]  # fmt: skip
+
+
+def test_few_modules_lie_loose_and_none_spies_on_pytorch():
+    package = ROOT / "dense_kernels"
+    assert len(list(package.glob("*.py"))) <= 12
+    for path in set(package.rglob("*.py")) - {package / "torch_internals.py"}:
+        assert not re.search(
+            r"TorchDispatchMode|(?<!\")\btorch(\.\w+)*\._(?!_|assert)", path.read_text()
+        )
 
 
 def test_imports_point_down():

@@ -53,23 +53,23 @@ inline Index activate_backward(const ActivateBackwardCall& backward) {
   const Split split(call.host.threads, call.rows, 1, 0, 0);
   Arena arena(call.host);
   Activation activation(arena, call.norm, columns.last);
-  Drain* drains = arena.take_each<Drain>(split.tasks(), columns.last);
+  NormBackward* norm_backwards = arena.take_each<NormBackward>(split.tasks(), columns.last);
   if (!arena.fits()) return arena.used();
   activation.prepare();
   parallel(split.tasks(), [&](Index task) {
     const Range rows = split.rows_of(task);
-    drains[task].clear();
+    norm_backwards[task].clear();
     for (Index first = rows.first; first < rows.last; first += kRows) {
       for (Index row = first + kRows; row < first + 2 * kRows; ++row)
         for (const Matrix& matrix : {call.x, call.out, backward.sink.partial})
           prefetch_row(matrix, row);
       typed(call.out.data, call.out.dtype, [&]<class T>(T* g) {
         const MatrixRows<T> some{g, call.out.stride, first, lesser(kRows, rows.last - first)};
-        drains[task].write(some, columns, call.x, activation, backward.sink);
+        norm_backwards[task].write(some, columns, call.x, activation, backward.sink);
       });
     }
   });
-  Drain::finish(drains, split.tasks(), columns, call.rows, activation, backward.sink);
+  NormBackward::finish(norm_backwards, split.tasks(), columns, call.rows, activation, backward.sink);
   return 0;
 }
 

@@ -7,7 +7,7 @@
 
 #include <sched.h>
 
-#include "multiply.h"
+#include "gemm.h"
 
 namespace dk {
 namespace {

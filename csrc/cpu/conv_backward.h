@@ -7,7 +7,7 @@
 
 #include "backward_tasks.h"
 #include "norm.h"
-#include "patches.h"
+#include "im2col.h"
 #include "schemes.h"
 
 namespace dk {
@@ -23,8 +23,8 @@ class ConvBackward {
   static constexpr Index kPositions = Scheme::kPositions, kChunk = Scheme::kChunk,
                          kPack = Operands::kPack;
   static constexpr Index kStagedPack = sizeof(float) / sizeof(Staged);
-  // Items whose pixels are collected at a time, so that they are still in L1 when drained.
-  static constexpr Index kDrained = kDirect ? kChunk : 32 / Scheme::kPixels;
+  // Items whose pixels are collected at a time, so that they are still in L1 when they are written.
+  static constexpr Index kCollected = kDirect ? kChunk : 32 / Scheme::kPixels;
   static constexpr Index kPitch = kChunk * kPanel + 16;
 
   struct Scratch {
@@ -45,7 +45,7 @@ class ConvBackward {
           by_term(arena.take<float>(kPositions * conv.pitch())),
           by_item(kPack == 1 ? by_term : arena.take<float>(kPositions * conv.item_pitch())),
           panel(arena.take<float>(kPositions * kPitch)),
-          tile(arena.take<float>(kDirect ? 0 : (kDrained * Scheme::kPixels + 1) * kPanel)),
+          tile(arena.take<float>(kDirect ? 0 : (kCollected * Scheme::kPixels + 1) * kPanel)),
           windows(arena.take<Element>(conv.image_ ? kChunk * conv.patch_stride() : 0)) {}
   };
 
@@ -78,7 +78,7 @@ class ConvBackward {
         task_floats_(call.dweight ? ceil_div(split_.panels, split_.panel_groups) * panel_floats()
                                   : 0),
         dweights_(arena.take<float>(split_.tasks() * task_floats_)),
-        drains_(arena.take_each<Drain>(split_.tasks(), inputs_)),
+        norm_backwards_(arena.take_each<NormBackward>(split_.tasks(), inputs_)),
         relay_(arena, split_),
         scratch_(arena.take_apart<Scratch>(split_.workers, *this)) {}
 
@@ -144,7 +144,7 @@ class ConvBackward {
   void finish(Index task, Range panels, Range terms) const {
     const Index group = task - split_.row_group(task);
     if (task == group) {
-      Drain::finish(drains_ + group, split_.row_groups, columns_of(panels, inputs_), scheme_.pixels,
+      NormBackward::finish(norm_backwards_ + group, split_.row_groups, columns_of(panels, inputs_), scheme_.pixels,
                     activation_, call_.sink);
     }
     if (!call_.dweight) return;
@@ -251,17 +251,17 @@ class ConvBackward {
     }
   }
 
-  void drain(Drain& drain, const Panel& panel, Index count, const Scratch& scratch) const {
-    for (Index first = 0; first < count; first += kDrained) {
+  void collect(NormBackward& norm_backward, const Panel& panel, Index count, const Scratch& scratch) const {
+    for (Index first = 0; first < count; first += kCollected) {
       Tile tile{scratch.panel + first * panel.width, panel.width,
-                scratch.places + first * Scheme::kPixels, lesser(kDrained, count - first),
+                scratch.places + first * Scheme::kPixels, lesser(kCollected, count - first),
                 panel.first};
       if constexpr (!kDirect) {
         tile.rows = Scheme::collect(tile.data, kPitch, tile.rows, panel.width, tile.pixels,
                                     scratch.tile, scratch.pixels);
         tile.data = scratch.tile, tile.pixels = scratch.pixels;
       }
-      drain.write(tile, {panel.first, panel.last}, call_.x, activation_, call_.sink);
+      norm_backward.write(tile, {panel.first, panel.last}, call_.x, activation_, call_.sink);
     }
   }
 
@@ -270,7 +270,7 @@ class ConvBackward {
     scratch.patches.clear();
     const Index task = job.task;
     const Range items = split_.rows_of(task), &panels = job.panels;
-    if (job.first == items.first) drains_[task].clear();
+    if (job.first == items.first) norm_backwards_[task].clear();
     for (Range chunk = chunk_after(job.first, items.last, kChunk); chunk.size() > 0;) {
       const Range next = chunk_after(chunk.last, items.last, kChunk);
       const Index count = chunk.size();
@@ -320,7 +320,7 @@ class ConvBackward {
               packed(panel) + p * words_ * panel.width, {operand, panel.width, false}, prefetcher);
         }
         if (image_) continue;
-        drain(drains_[task], panel, count, scratch);
+        collect(norm_backwards_[task], panel, count, scratch);
       }
       chunk = next;
       if (items.last - chunk.first > kChunk) relay_.offer(job, chunk.first);
@@ -337,7 +337,7 @@ class ConvBackward {
   float* packed_;
   const Index task_floats_;
   float* dweights_;  // [task][panel][position][term][column]
-  Drain* drains_;
+  NormBackward* norm_backwards_;
   Relay relay_;
   Scratch* scratch_;
 };

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "norm.h"
-#include "patches.h"
+#include "im2col.h"
 #include "schemes.h"
 
 namespace dk {
@@ -55,13 +55,6 @@ class ConvForward {
  public:
   // What `run` returns if the scheme may have spread an infinity or a NaN.
   static constexpr Index kSpread = -1;
-
-  // The bytes of workspace that `run` needs, or 0 if they are there.
-  static Index lacks(const ConvCall& call) {
-    Arena arena(call.host);
-    const ConvForward conv(arena, call, nullptr);
-    return arena.fits() ? 0 : arena.used();
-  }
 
   static Index run(const ConvCall& call, const Image* image) {
     Arena arena(call.host);

@@ -24,8 +24,7 @@ DK_EXPORT void dk_set_parallel_for(dk::ParallelFor function) { dk::parallel_for 
 }
 
 // The levels are 0: baseline, 1: AVX2, 2: AVX-512, 3: AVX-512 with bfloat16.
-DK_EXPORT dk::Index dk_run([[maybe_unused]] dk::Index level, dk::Operation operation,
-                           const void* call) {
+static dk::Index run([[maybe_unused]] dk::Index level, dk::Operation operation, const void* call) {
 #if defined(__x86_64__)
   if (level == 3 && !multiplies_floats(operation, call))
     return dk::run_avx512_bf16(operation, call);
@@ -35,18 +34,26 @@ DK_EXPORT dk::Index dk_run([[maybe_unused]] dk::Index level, dk::Operation opera
   return dk::run_baseline(operation, call);
 }
 
-// Runs a program of `count` calls, whose workspaces are known to fit.
-DK_EXPORT void dk_run_all(const dk::Index* program, dk::Index count, const dk::Index* starts) {
-  dk::Step steps[2];
-  program = steps[0].read(program, starts);
+// What a call needs, given one that has no workspace. It follows none of the call's pointers.
+DK_EXPORT dk::Index dk_workspace_bytes(dk::Index level, dk::Operation operation, const void* call) {
+  const bool needs_none =
+      operation == dk::kExport || operation == dk::kSettle || operation == dk::kSpin;
+  return needs_none ? 0 : run(level, operation, call);
+}
+
+// Runs a program of `count` calls. It stops at the first that does not return 0, and returns that.
+DK_EXPORT dk::Index dk_run(const dk::Index* program, dk::Index count, const dk::Index* starts) {
+  dk::Call calls[2];
+  program = calls[0].read(program, starts);
   for (dk::Index i = 0; i < count; ++i) {
-    dk::Step &step = steps[i % 2], &next = steps[1 - i % 2];
+    dk::Call &call = calls[i % 2], &next = calls[1 - i % 2];
     if (i + 1 < count) {
       program = next.read(program, starts);
-      if (next.operation == dk::kConv) dk::announce(next.conv, step.conv.host);
+      if (next.operation == dk::kConv) dk::announce(next.conv, call.conv.host);
     }
-    dk_run(step.level, step.operation, step.words);
+    if (const dk::Index result = run(call.level, call.operation, call.words)) return result;
   }
+  return 0;
 }
 
 // Whether Python's dictionaries still hold the same objects, which it does not touch: each would be

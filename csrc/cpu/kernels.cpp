@@ -28,13 +28,13 @@ bool is_square(const Call& call) {
 // so it is used only after a bottleneck.
 Index conv(const ConvCall& call, const Image* image = nullptr) {
   if (is_pointwise(call) && !image) return PointwiseForward<Bfloat16Operands>::run(call);
-  if (is_square(call) && call.rough)
+  if (is_square(call) && call.after_bottleneck)
     return ConvForward<Winograd<Bfloat16Operands, 2, 24>>::run(call, image);
   return ConvForward<Direct<Bfloat16Operands>>::run(call, image);
 }
 
 Index conv_backward(const ConvBackwardCall& call, const Image* image = nullptr) {
-  if (is_square(call) && call.rough)
+  if (is_square(call) && call.after_bottleneck)
     return ConvBackward<Winograd<Bfloat16Operands, 2, 48>>::run(call, image);
   return ConvBackward<Direct<Bfloat16Operands>>::run(call, image);
 }
@@ -61,8 +61,7 @@ Index conv(const ConvCall& call, const Image* image = nullptr) {
   using Narrow = ConvForward<Winograd<FloatOperands, 2, 24>>;
   using Wide = ConvForward<Winograd<FloatOperands, 4, 12>>;
   if (is_wide(call)) {
-    // A tape's workspace must also do for other values.
-    if (const Index needed = Narrow::lacks(call)) return needed;
+    if (!call.host.workspace) return greater(Narrow::run(call, image), Wide::run(call, image));
     if (const Index result = Wide::run(call, image); result != Wide::kSpread) return result;
   }
   return Narrow::run(call, image);

@@ -213,9 +213,9 @@ class Tally {
 };
 
 // Takes one task's gradients of activations back through ReLU and BN, into a Sink.
-class Drain {
+class NormBackward {
  public:
-  Drain(Arena& arena, Index channels)
+  NormBackward(Arena& arena, Index channels)
       : padded_(round_up(channels, kLanes)), sums_(arena.take<Doubles>(2 * padded_ / kLanes)) {}
 
   void clear() { std::memset(sums_, 0, 2 * padded_ * sizeof(double)); }
@@ -232,8 +232,8 @@ class Drain {
     });
   }
 
-  // Sums the columns of `count` drains.
-  static void finish(const Drain* all, Index count, Range columns, Index pixels,
+  // Sums the columns of `count` of them.
+  static void finish(const NormBackward* all, Index count, Range columns, Index pixels,
                      const Activation& activation, const Sink& sink) {
     const double per_pixel = 1.0 / double(pixels);
     for (Index c = columns.first; activation.present() && c < columns.last; ++c) {

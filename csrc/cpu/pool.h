@@ -130,7 +130,7 @@ inline Index pool_backward(const PoolBackwardCall& backward) {
   const Split split(call.host.threads, pixels_of(grid), 1, 0, 0);
   Arena arena(call.host);
   Activation activation(arena, call.norm, channels);
-  Drain* drains = arena.take_each<Drain>(split.tasks(), channels);
+  NormBackward* norm_backwards = arena.take_each<NormBackward>(split.tasks(), channels);
   const Floats* tiles = arena.take_each<Floats>(split.tasks(), kRows * stride);
   Range* covering[3];  // for each axis and coordinate, the windows that hold it
   for (int axis = 0; axis < 3; ++axis) covering[axis] = arena.take<Range>(grid.size[axis]);
@@ -148,7 +148,7 @@ inline Index pool_backward(const PoolBackwardCall& backward) {
     const Range rows = split.rows_of(task);
     float* tile = tiles[task].data;
     Cursor cursor(grid.size, rows.first);
-    drains[task].clear();
+    norm_backwards[task].clear();
     for (Index first = rows.first; first < rows.last; first += kRows) {
       const Index count = lesser(kRows, rows.last - first);
       Index pixels[kRows];
@@ -181,11 +181,11 @@ inline Index pool_backward(const PoolBackwardCall& backward) {
           prefetch_row(backward.sink.partial, first + i);
         }
       });
-      drains[task].write({tile, stride, pixels, count, 0}, {0, channels}, call.x, activation,
+      norm_backwards[task].write({tile, stride, pixels, count, 0}, {0, channels}, call.x, activation,
                          backward.sink);
     }
   });
-  Drain::finish(drains, split.tasks(), {0, channels}, pixels_of(grid), activation, backward.sink);
+  NormBackward::finish(norm_backwards, split.tasks(), {0, channels}, pixels_of(grid), activation, backward.sink);
   return 0;
 }
 

@@ -1,4 +1,4 @@
-// The recorded calls that Python hands over in one go.
+// The calls of a plan, which Python hands over in one go.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +12,7 @@ namespace {
 // One call of a program. In the program's words, its level, operation, length and number of
 // addresses come first; then its struct; and then for each address, which word of the struct holds
 // its offset and which of `starts` that is from.
-struct Step {
+struct Call {
   Index level;
   Operation operation;
   union {

@@ -4,8 +4,8 @@
 // product of its own. `segments` is how many neighbouring rows or patches an item's sum runs over.
 #pragma once
 
-#include "filtering.h"
-#include "multiply.h"
+#include "winograd.h"
+#include "gemm.h"
 
 namespace dk {
 namespace {

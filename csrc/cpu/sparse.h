@@ -6,7 +6,7 @@
 
 #include <type_traits>
 
-#include "multiply.h"
+#include "gemm.h"
 #include "norm.h"
 
 namespace dk {

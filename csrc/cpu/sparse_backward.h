@@ -87,7 +87,7 @@ class SparseBackward {
         packed_(arena.take<float>(round_up(inputs_, kLanes) * width_)),
         task_floats_(ceil_div(split_.panels, split_.panel_groups) * kPanel * width_),
         dweights_(arena.take<float>(split_.tasks() * task_floats_)),
-        drains_(arena.take_each<Drain>(split_.tasks(), inputs_)),
+        norm_backwards_(arena.take_each<NormBackward>(split_.tasks(), inputs_)),
         relay_(arena, split_),
         scratch_(arena.take_apart<Scratch>(split_.workers, width_)) {}
 
@@ -110,7 +110,7 @@ class SparseBackward {
     const Index group = task - split_.row_group(task);
     const Range columns = columns_of(panels, inputs_);
     if (task == group) {
-      Drain::finish(drains_ + group, split_.row_groups, columns, split_.rows, activation_,
+      NormBackward::finish(norm_backwards_ + group, split_.row_groups, columns, split_.rows, activation_,
                     call_.sink);
     }
     typed(call_.dweight, call_.weight.dtype, [&](auto* dweight) {
@@ -172,7 +172,7 @@ class SparseBackward {
   void convolve(Job& job, const Scratch& scratch) {
     const Index task = job.task;
     const Range rows = split_.rows_of(task), &panels = job.panels;
-    if (job.first == rows.first) drains_[task].clear();
+    if (job.first == rows.first) norm_backwards_[task].clear();
     for (Range chunk = chunk_after(job.first, rows.last, height_); chunk.size() > 0;) {
       const Range next = chunk_after(chunk.last, rows.last, height_);
       typed(call_.dy.partial.data, call_.dy.partial.dtype, [&](auto* partial) {
@@ -198,7 +198,7 @@ class SparseBackward {
           });
           place(found, masks, chunk.size(), scratch.tile + (c - panel.first));
         });
-        drains_[task].write({scratch.tile, kPanel, pixels, chunk.size(), panel.first},
+        norm_backwards_[task].write({scratch.tile, kPanel, pixels, chunk.size(), panel.first},
                             {panel.first, panel.last}, call_.x, activation_, call_.sink);
       }
       chunk = next;
@@ -213,7 +213,7 @@ class SparseBackward {
   float* packed_;
   const Index task_floats_;
   float* dweights_;  // [task][input][output]
-  Drain* drains_;
+  NormBackward* norm_backwards_;
   Relay relay_;
   Scratch* scratch_;
 };

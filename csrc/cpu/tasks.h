@@ -116,7 +116,7 @@ struct Split {
 };
 
 // Carves up the workspace. A kernel takes all it needs first, and touches none of it unless it
-// fits; otherwise it returns the size, and Python calls again.
+// fits; otherwise it returns the size, which is how `dk_workspace_bytes` learns it.
 class Arena {
  public:
   explicit Arena(const Host& host)

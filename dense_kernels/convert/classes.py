@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from .. import checkpointing, eligibility, runner
-from ..structure import Composite, Dense, Described, Ineligible, Layers, Step
+from ..dispatch import checkpointing, dispatcher, obstacles
+from ..dispatch.descriptions import Composite, Dense, Described, Ineligible, Layers, Step
 from .conversion import ATTRIBUTE, Conversion
 from .recipes import Recipe
 
@@ -66,7 +66,7 @@ def is_sequential(cls: type[nn.Module]) -> bool:
 class ConvertedComposite(Converted, Composite):
     def _steps(self) -> list[Step]:
         if is_sequential(self._original):  # whose children may come and go under torch.compile
-            eligibility.require_unpatched(nn.Sequential)
+            obstacles.require_unpatched(nn.Sequential)
             return list(self._modules.values())  # type: ignore[arg-type]
         return self._resolve()[1][0]
 
@@ -78,19 +78,19 @@ class ConvertedComposite(Converted, Composite):
         return is_sequential(self._original) or super()._surroundings_hold()
 
     def _fused(self, x: Tensor) -> Tensor | None:
-        return runner.run_composite(self, x)
+        return dispatcher.run_composite(self, x)
 
 
 class ConvertedBlock(Converted, Dense):
     def _layers(self) -> Layers:
-        eligibility.require_unpatched(Dense)
+        obstacles.require_unpatched(Dense)
         recipe, chains, memory_efficient = self._resolve()
         return Layers(
-            [eligibility.inline(chain) for chain in chains], recipe.prepend, memory_efficient
+            [obstacles.inline(chain) for chain in chains], recipe.prepend, memory_efficient
         )
 
     def _fused(self, x: Tensor) -> Tensor | None:
-        y = runner.run_block(self, x)
+        y = dispatcher.run_block(self, x)
         if y is None and self._conversion.memory_efficient and checkpointing.can_recompute(self, x):
             return checkpointing.recomputed(
                 self, functools.partial(self._original.forward, self), x

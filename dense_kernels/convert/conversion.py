@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import leaves, patches
-from ..structure import Ineligible
+from ..dispatch import patches, stock_modules
+from ..dispatch.descriptions import Ineligible
 from .dependencies import MODULE_STATE, Dependencies
 from .recipes import Recipe, block_recipe, composite_recipe, module_at
 from .surroundings import Surroundings, all_same
@@ -55,7 +55,7 @@ class Conversion:
         for path, module in tracer.modules.items():
             ignored = checkpoint_flags(module) if tracer.is_followed(path) else ()
             values = self._values(module, ignored)
-            stock_leaf = is_leaf(module) and leaves.is_stock(module) and not found.reflects
+            stock_leaf = is_leaf(module) and stock_modules.is_stock(module) and not found.reflects
             if not stock_leaf or any(self._attributes(module, ignored)):
                 self._settings.append(_Settings(path, ignored, [_class_of(module), *values]))
         self._paths = tuple(tracer.modules) if "training" in found.names or found.reflects else ()

@@ -25,8 +25,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import leaves, memo, patches
-from ..structure import Ineligible
+from ..dispatch import match_cache, patches, stock_modules
+from ..dispatch.descriptions import Ineligible
 from .surroundings import ABSENT, Surroundings
 
 MODULE_STATE = frozenset(vars(nn.Module())) | {
@@ -36,7 +36,7 @@ MODULE_STATE = frozenset(vars(nn.Module())) | {
     "_conversion",
     "_original",
     "_kind",
-    memo.ATTRIBUTE,
+    match_cache.ATTRIBUTE,
 }
 STORES = "its forward stores something"
 
@@ -118,7 +118,7 @@ class Dependencies:
         self._namespaces: list[tuple[Mapping[str, Any], Callable[[str], None]]] = []
         self._failure: Ineligible | None = None
         for module in modules:
-            if leaves.is_stock(module):
+            if stock_modules.is_stock(module):
                 patches.patch_of(type(module))  # from now on, a change advances the generation
             else:
                 self._add_class(type(module))

@@ -7,9 +7,9 @@ from typing import TypeVar
 
 from torch import nn
 
-from .. import leaves, memo, patches
+from ..dispatch import match_cache, patches, stock_modules
+from ..dispatch.descriptions import Dense, Described, Ineligible, Step
 from ..modules import DenseLayer
-from ..structure import Dense, Described, Ineligible, Step
 from .classes import Converted, ConvertedBlock, ConvertedComposite, converted_class, is_sequential
 from .conversion import ATTRIBUTE
 from .recipes import Recipe, block_recipe, composite_recipe, spelling
@@ -61,7 +61,7 @@ def unfuse(model: Model) -> Model:
     for module in converted:
         module.__class__ = module._original  # type: ignore[assignment]
         module.__dict__.pop(ATTRIBUTE, None)
-    memo.forget(model)
+    match_cache.forget(model)
     return model
 
 
@@ -70,7 +70,8 @@ def looks_dense(module: nn.Module) -> bool:
     if re.search("dense_?block", type(module).__name__, re.IGNORECASE):
         return True
     layers = [
-        [m for m in child.modules() if isinstance(m, leaves.CONVS)] for child in module.children()
+        [m for m in child.modules() if isinstance(m, stock_modules.CONVS)]
+        for child in module.children()
     ]
     return (
         len(layers) > 1
@@ -113,7 +114,7 @@ def _plan_composites(module: nn.Module, conversions: _Conversions, has_blocks: b
         or module in conversions
         or looks_dense(module)
         or not module._modules
-        or leaves.norm_kind(module)
+        or stock_modules.norm_kind(module)
     ):
         return [module]
     inner = {child: _plan_composites(child, conversions, has_blocks) for child in module.children()}

@@ -1,12 +1,11 @@
 """What a module computes: its steps, by path."""
 
-import re
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from .. import eligibility, leaves
-from ..structure import Dropout, Ineligible, Step
+from ..dispatch import dense_layer, obstacles, stock_modules
+from ..dispatch.descriptions import FunctionalDropout, Ineligible, Step
 from .tracing import Call, Drop, Function, Node, Path, Tracer, checkpoint_flags
 
 Instruction = Call | Drop | nn.Module
@@ -33,15 +32,15 @@ class Recipe(NamedTuple):
         for container in self.containers:
             module = module_at(root, container.path)
             if container.path:
-                eligibility.require_unobserved(module)
+                obstacles.require_unobserved(module)
             if isinstance(module, nn.Sequential):
-                eligibility.require_unpatched(nn.Sequential)
+                obstacles.require_unpatched(nn.Sequential)
             for flag in container.flags:
                 checkpointed = checkpointed or module.__dict__.get(flag) is True
         for chain in self.chains:
             for each in chain:  # it stands for a function, so a patched class must not come into it
                 if isinstance(each, nn.Module):
-                    eligibility.require_unobserved(each)
+                    obstacles.require_unobserved(each)
         return self.steps(root), checkpointed
 
     def steps(self, root: nn.Module) -> list[list[Step]]:
@@ -58,7 +57,7 @@ def _step(root: nn.Module, instruction: Instruction) -> Step:
     if isinstance(instruction, Call):
         return module_at(root, instruction.path)
     if isinstance(instruction, Drop):
-        return Dropout(
+        return FunctionalDropout(
             instruction.rate, instruction.in_eval or module_at(root, instruction.owner).training
         )
     return instruction
@@ -75,15 +74,14 @@ def _containers(tracer: Tracer) -> tuple[Container, ...]:
 def spelling(steps: list[Step]) -> str:
     """A letter for each step: Norm, ReLU, Conv, Dropout, Average or Max pool, Global pool."""
     letters = {
-        "R": (nn.ReLU,), "C": leaves.CONVS, "D": leaves.DROPOUTS, "A": leaves.AVERAGE_POOLS,
-        "M": leaves.MAX_POOLS, "G": leaves.GLOBAL_POOLS, "": (nn.Identity,),
+        "R": (nn.ReLU,), "C": stock_modules.CONVS, "D": stock_modules.DROPOUTS, "A": stock_modules.AVERAGE_POOLS,
+        "M": stock_modules.MAX_POOLS, "G": stock_modules.GLOBAL_POOLS, "": (nn.Identity,),
     }  # fmt: skip
 
     def spell(step: Any) -> str:
-        if kind := leaves.norm_kind(step):
+        if kind := stock_modules.norm_kind(step):
             return "N" + spell(step.act) if kind.activates else "N"
-        # Parametrisation is undone as easily as it is done, and is checked on every call.
-        cls = type(step).__base__ if hasattr(step, "parametrizations") else type(step)
+        cls = stock_modules.class_of(step)
         return next((letter for letter, classes in letters.items() if cls in classes), "?")
 
     return "".join(map(spell, steps))
@@ -109,12 +107,8 @@ def block_recipe(tracer: Tracer) -> Recipe:
     recipe = Recipe(chains, _containers(tracer), prepend)
     steps = recipe.steps(tracer.root)
     for layer in steps:
-        if not re.fullmatch("(NRCD?){1,2}", spelling(layer)):
-            names = ", ".join(type(step).__name__ for step in layer)
-            raise Ineligible(
-                f"a layer is {names}, and not BatchNorm, ReLU and a convolution, once or twice"
-            )
-    norms = [step for layer in steps for step in layer if leaves.norm_kind(step)]
+        dense_layer.layer([step for step in layer if type(step) is not nn.Identity])
+    norms = [step for layer in steps for step in layer if stock_modules.norm_kind(step)]
     if len(set(norms)) != len(norms):
         raise Ineligible("it calls one BatchNorm more than once")
     return recipe

@@ -4,6 +4,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from ..torch_internals import constant_when_compiled
+
 ABSENT = "<absent>"
 _CLASS_CACHES = ("__slotnames__", "__annotations__")  # Python adds these when it first needs them
 
@@ -89,8 +91,6 @@ def _items(collection: Any) -> list[object]:
     return [*collection, *collection.values()] if isinstance(collection, dict) else [*collection]
 
 
+@constant_when_compiled
 def _addresses(cls: type) -> tuple[int, ...]:
     return tuple([id(member) for name, member in vars(cls).items() if name not in _CLASS_CACHES])
-
-
-_addresses._dynamo_marked_constant = True  # type: ignore[attr-defined]

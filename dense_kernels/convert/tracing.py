@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from .. import leaves
-from ..structure import Described, Ineligible
+from ..dispatch import stock_modules
+from ..dispatch.descriptions import Described, Ineligible
+from ..torch_internals import without_function_modes
 from .dependencies import MODULE_STATE, STORES, Dependencies
 from .surroundings import all_same
 
@@ -101,9 +102,9 @@ _FUNCTIONS: dict[Any, Callable[..., Function]] = {
     **{
         getattr(functional, f"{name}{axes}d"): make(cls)
         for name, make, classes in (
-            ("avg_pool", _average, leaves.AVERAGE_POOLS),
-            ("max_pool", _maximum, leaves.MAX_POOLS),
-            ("adaptive_avg_pool", _adaptive, leaves.GLOBAL_POOLS),
+            ("avg_pool", _average, stock_modules.AVERAGE_POOLS),
+            ("max_pool", _maximum, stock_modules.MAX_POOLS),
+            ("adaptive_avg_pool", _adaptive, stock_modules.GLOBAL_POOLS),
         )
         for axes, cls in enumerate(classes, 1)
     },
@@ -112,7 +113,7 @@ _FUNCTIONS: dict[Any, Callable[..., Function]] = {
 
 def is_leaf(module: nn.Module) -> bool:
     stock = type(module).__module__.startswith("torch.nn.") and not module._modules
-    return stock or bool(module._parameters or module._buffers or leaves.norm_kind(module))
+    return stock or bool(module._parameters or module._buffers or stock_modules.norm_kind(module))
 
 
 def checkpoint_flags(module: nn.Module) -> tuple[str, ...]:
@@ -145,7 +146,7 @@ class _Recorder(TorchFunctionMode):
         self.active: list[Path] = []
 
     def symbol(self) -> _Symbol:
-        with torch._C.DisableTorchFunction():
+        with without_function_modes():
             symbol = torch.empty(0, device="meta").as_subclass(_Symbol)
         symbol.value = len(self.nodes)
         self.symbols.append(weakref.ref(symbol))
@@ -313,7 +314,9 @@ class Tracer:
             )
 
         if "training" in self.dependencies.names or self.dependencies.reflects:
-            frozen = tuple(leaves.norm_kind(module) is None for module in self.modules.values())
+            frozen = tuple(
+                stock_modules.norm_kind(module) is None for module in self.modules.values()
+            )
             modes = [*uniform, *filter(agrees, {self._now, frozen} - {*uniform})]
             if self._now not in modes:
                 raise Ineligible("its forward depends on which of its modules are training")

@@ -1,19 +1,18 @@
-"""The backends, and running a pass on the one that a device gets."""
+"""The backends, and the one that a device gets."""
 
 import contextlib
 import os
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Iterator
 
 import torch
 
-from ..errors import LaunchError
-from . import devices, native, routes, tape
+from .. import torch_internals
+from . import devices, native, routes
 from .library import KINDS, LibraryKernels
 from .protocol import Kernels
+from .queue import Queue
 from .reference import ReferenceKernels
 from .routes import Route
-from .shapes import ShapeKernels
-from .tape import Tensors
 
 BACKENDS = ("cpu", "triton", "library", "reference")
 
@@ -68,51 +67,24 @@ def choose(device: torch.device, dtype: torch.dtype) -> tuple[str, str]:
     return _constant_choice(device, dtype, torch.compiler.is_compiling())
 
 
+@torch_internals.constant_when_compiled
 def _constant_choice(device: torch.device, dtype: torch.dtype, compiling: bool) -> tuple[str, str]:
     route = _route(device, dtype, compiling)
     return route.name, route.reason
 
 
-# What torch.compiler.assume_constant_result does, without importing the compiler.
-_constant_choice._dynamo_marked_constant = True  # type: ignore[attr-defined]
+def is_forced() -> bool:
+    """Whether a backend was asked for, so that a kernel's failure is an error."""
+    return _forced is not None
 
 
-def backend(name: str, device: torch.device, dtype: torch.dtype) -> Kernels:
+def backend(name: str, queue: Queue, dtype: torch.dtype) -> Kernels:
     """The kernels for one pass."""
-    if name in ("shapes", "reference", "stock"):
-        return (ShapeKernels if name == "shapes" else ReferenceKernels)(device, dtype)
-    if (route := _route(device, dtype)).name != name:  # as in backward, after `use_backend`
-        route = _named(name, device)
-    description = devices.describe(device)
+    if name in ("reference", "stock"):
+        return ReferenceKernels(queue, dtype)
+    if (route := _route(queue.device, dtype)).name != name:  # as in backward, after `use_backend`
+        route = _named(name, queue.device)
+    description = devices.describe(queue.device)
     if route.backend != description.name:
-        raise RuntimeError(f"the {name} backend cannot run on {device}")
-    own = description.kernels(device, dtype)
-    return LibraryKernels(own, dtype, route.library, strict=_forced is not None)
-
-
-def run(
-    name: str,
-    device: torch.device,
-    dtype: torch.dtype,
-    work: Callable[[Kernels], Tensors],
-    plan: Hashable | None = None,
-    tensors: Tensors = (),
-) -> Tensors:
-    """Runs one pass with the backend's kernels, and their device current.
-
-    With a `plan`, the pass may be played back from a tape; see `tape.run`. A pass writes only
-    tensors of its own, so if a small kernel will not compile, the reference can start it again.
-    """
-    if name == "shapes":
-        return work(backend(name, device, dtype))
-    with devices.current(device):
-        kernels = backend(name, device, dtype)
-        try:
-            if plan is None or kernels.settings is None:
-                return work(kernels)
-            return tape.run((plan, device, kernels.settings), tensors, lambda: work(kernels))
-        except LaunchError as error:
-            if _forced:
-                raise
-            routes.withdraw(device, dtype, f"a Triton kernel failed: {error}")
-        return work(ReferenceKernels(device, dtype))
+        raise RuntimeError(f"the {name} backend cannot run on {queue.device}")
+    return LibraryKernels(description.kernels(queue, dtype), dtype, route.library, is_forced())

@@ -12,6 +12,7 @@ import torch
 from . import cpu, native, trial
 from .gpu import cards
 from .protocol import Kernels
+from .queue import Queue
 from .reference import ReferenceKernels
 from .verdicts import Key
 
@@ -25,8 +26,8 @@ class Device:
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def kernels(self, device: torch.device, dtype: torch.dtype) -> Kernels:
-        return ReferenceKernels(device, dtype)
+    def kernels(self, queue: Queue, dtype: torch.dtype) -> Kernels:
+        return ReferenceKernels(queue, dtype)
 
     def fault(self, dtype: torch.dtype) -> str:
         """Why not even its small kernels can run, or nothing."""
@@ -51,11 +52,11 @@ class Device:
 class Cpu(Device):
     name = "cpu"
 
-    def kernels(self, device: torch.device, dtype: torch.dtype) -> Kernels:
-        return cpu.CpuKernels(device, dtype)
+    def kernels(self, queue: Queue, dtype: torch.dtype) -> Kernels:
+        return cpu.CpuKernels(queue, dtype)
 
     def fault(self, dtype: torch.dtype) -> str:
-        return native.library("cpu").fault
+        return cpu.fault()
 
     def why_library(self, dtype: torch.dtype) -> str:
         return "this chip has matrix units, which oneDNN uses" * cpu.has_matrix_units(dtype)
@@ -76,10 +77,10 @@ class Gpu(Device):
     name = "triton"
     checks_itself = True
 
-    def kernels(self, device: torch.device, dtype: torch.dtype) -> Kernels:
+    def kernels(self, queue: Queue, dtype: torch.dtype) -> Kernels:
         from .gpu.backend import TritonKernels
 
-        return TritonKernels(device, dtype)
+        return TritonKernels(queue, dtype)
 
     def fault(self, dtype: torch.dtype) -> str:
         if importlib.util.find_spec("triton") is None:

@@ -6,17 +6,15 @@ activates before them, and masks, sums and accumulates after them.
 
 import math
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..errors import BackendWarning, LaunchError, NoKernelError
-from . import tape
-from .protocol import Gradient, Grid, Kernels, Moments, Norm, Sink, Window, as_features, same_size
+from .protocol import Conv, Gradient, Grid, Kernels, Moments, Norm, Sink, Window, as_features
 from .reference import conv_geometry
-from .scratch import Scratch
 
 KINDS = (
     "1x1 forward",
@@ -28,8 +26,8 @@ KINDS = (
 )
 
 
-def _kind(weight: Tensor, direction: str) -> str:
-    return f"{'3x3' if math.prod(weight.shape[2:]) > 1 else '1x1'} {direction}"
+def _kind(conv: Conv, direction: str) -> str:
+    return f"{'3x3' if math.prod(conv.window.size) > 1 else '1x1'} {direction}"
 
 
 def _operands(window: Window, dtype: torch.dtype, *tensors: Tensor) -> tuple[Window, list[Tensor]]:
@@ -82,9 +80,9 @@ class LibraryKernels:
         self, own: Kernels, dtype: torch.dtype, kinds: Collection[str], strict: bool = False
     ) -> None:
         self._own, self._dtype, self._kinds, self._strict = own, dtype, kinds, strict
-        self._scratch = Scratch()
+        self.queue = own.queue
         self.activates_outputs = own.activates_outputs or {"1x1 forward", "3x3 forward"} <= {*kinds}
-        self.settings = own.settings and (own.settings, *kinds, strict)
+        self.settings: Hashable = (own.settings, *kinds, strict)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._own, name)
@@ -105,7 +103,7 @@ class LibraryKernels:
         return True
 
     def _operand(self, like: Tensor) -> Tensor:
-        return self._scratch.take(self._own, "operand", like.numel(), self._dtype).view(like.shape)
+        return self.queue.scratch("operand", like.numel(), self._dtype).view(*like.shape)
 
     def _is_operand(self, x: Tensor) -> bool:
         return x.is_contiguous() and x.dtype == self._dtype
@@ -116,59 +114,46 @@ class LibraryKernels:
             self._own.settle(dy, settled := self._operand(settled))
         return as_features(settled, grid)
 
-    def _store(self, y: Tensor, out: Tensor, moments: Moments | None, then: Norm | None) -> None:
+    def _convolve(
+        self, x: Tensor, conv: Conv, out: Tensor, moments: Moments | None, then: Norm | None = None
+    ) -> None:
+        args = x, conv.weight, conv.window, self._dtype
+        y = self.queue.produce(out.shape, self._dtype, _convolution, *args)
         if moments is None:
             self._own.activate(y, then, out)
         else:
-            self._own.append(y[None].mT, out, moments)
+            self._own.append(as_features(y, Grid(1, (len(y),))), out, moments)
 
     def conv(
-        self,
-        x: Tensor,
-        norm: Norm | None,
-        weight: Tensor,
-        grid: Grid,
-        out: Tensor,
-        moments: Moments | None,
+        self, x: Tensor, norm: Norm | None, conv: Conv, out: Tensor, moments: Moments | None,
         then: Norm | None = None,
-        rough: bool = False,
-    ) -> None:
-        args = x, norm, weight, grid, out, moments, then, rough
-        if self._fused(_kind(weight, "forward"), self._own.conv, *args):
+    ) -> None:  # fmt: skip
+        if self._fused(_kind(conv, "forward"), self._own.conv, x, norm, conv, out, moments, then):
             return
         if norm is not None or not self._is_operand(x):
             self._own.activate(x, norm, x := self._operand(x))
-        y = tape.compute(_convolution, as_features(x, grid), weight, same_size(weight), self._dtype)
-        self._store(y, out, moments, then)
+        self._convolve(as_features(x, conv.grid), conv, out, moments, then)
 
     def conv_backward(
-        self,
-        x: Tensor,
-        norm: Norm | None,
-        weight: Tensor,
-        grid: Grid,
-        dy: Gradient,
-        sink: Sink,
+        self, x: Tensor, norm: Norm | None, conv: Conv, dy: Gradient, sink: Sink,
         dweight: Tensor | None,
-        rough: bool = False,
-    ) -> None:
-        args = x, norm, weight, grid, dy, sink, dweight, rough
-        if self._fused(_kind(weight, "backward"), self._own.conv_backward, *args):
+    ) -> None:  # fmt: skip
+        args = x, norm, conv, dy, sink, dweight
+        if self._fused(_kind(conv, "backward"), self._own.conv_backward, *args):
             return
-        settled, window = self._settled(dy, grid), same_size(weight)
-        g = tape.compute(_input_gradient, settled, weight, window)
+        weight, window, grid, _ = conv
+        settled = self._settled(dy, grid)
+        g = self.queue.produce(x.shape, self._dtype, _input_gradient, settled, weight, window)
         self._own.activate_backward(x, norm, g, sink)
         if dweight is not None:
-            tape.compute(_weight_gradient, settled, as_features(g, grid), weight, window, dweight)
+            activated = as_features(g, grid)
+            self.queue.compute(_weight_gradient, settled, activated, weight, window, dweight)
 
-    def enter(
-        self, image: Tensor, weight: Tensor, window: Window, out: Tensor, moments: Moments | None
-    ) -> None:
-        if not self._fused("stem forward", self._own.enter, image, weight, window, out, moments):
-            y = tape.compute(_convolution, image, weight, window, self._dtype)
-            self._store(y, out, moments, None)
+    def enter(self, image: Tensor, conv: Conv, out: Tensor, moments: Moments | None) -> None:
+        if not self._fused("stem forward", self._own.enter, image, conv, out, moments):
+            self._convolve(image, conv, out, moments)
 
-    def enter_backward(self, image: Tensor, window: Window, dy: Gradient, dweight: Tensor) -> None:
-        if not self._fused("stem backward", self._own.enter_backward, image, window, dy, dweight):
-            settled = self._settled(dy, window.pooled(Grid.of(image)))
-            tape.compute(_weight_gradient, settled, image, dweight, window, dweight)
+    def enter_backward(self, image: Tensor, conv: Conv, dy: Gradient, dweight: Tensor) -> None:
+        if not self._fused("stem backward", self._own.enter_backward, image, conv, dy, dweight):
+            settled = self._settled(dy, conv.grid)
+            self.queue.compute(_weight_gradient, settled, image, dweight, conv.window, dweight)

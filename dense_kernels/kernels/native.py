@@ -1,20 +1,28 @@
-"""Finds and vets the libraries built from csrc/, and flattens values into their structs."""
+"""Finds and vets the libraries built from csrc/."""
 
 import ctypes
 import functools
 import importlib
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from .sources import source_hash
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-APPEND, EXPORT, CONV, CONV_BACKWARD, ENTER, ENTER_BACKWARD = range(6)
-POOL, POOL_BACKWARD, ACTIVATE, ACTIVATE_BACKWARD, SETTLE, SPIN = range(6, 12)
-
+_INDEX, _ADDRESS, _BYTES = ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p
+_SIGNATURES: dict[str, dict[str, tuple[Any, ...]]] = {  # each function's result and parameters
+    "cpu": {
+        "dk_workspace_bytes": (_INDEX, _INDEX, _INDEX, _BYTES),
+        "dk_run": (_INDEX, _BYTES, _INDEX, _ADDRESS),
+        "dk_prefer_huge_pages": (None, _ADDRESS, _INDEX),
+    },
+    "cuda": {
+        "dk_probe": (_BYTES, ctypes.c_int),
+        "dk_copy": (_BYTES, _INDEX, _BYTES, ctypes.c_int, _ADDRESS),
+    },
+}
 _REBUILD = "reinstall dense-kernels, with `pip install -e .` in a checkout"
 
 
@@ -39,22 +47,11 @@ def library(name: str) -> Library:
         return Library(None, f"the {name} library will not load: {error}")
     if handle.dk_source_hash().decode() != (source_hash() or record.SOURCE_HASH):
         return Library(None, f"the {name} library was built from other sources; {_REBUILD}")
+    for function, (result, *parameters) in _SIGNATURES[name].items():
+        getattr(handle, function).restype, getattr(handle, function).argtypes = result, parameters
     return Library(handle)
 
 
 def source_hash_of(name: str) -> str:
     handle = library(name).handle
     return "" if handle is None else str(handle.dk_source_hash().decode())
-
-
-def matrix(x: Tensor) -> tuple[object, ...]:
-    return x, x.stride(0), x.shape[1], DTYPES[x.dtype]
-
-
-def features(flat: Tensor) -> tuple[object, ...]:
-    """`flat` is `[batch, channels, pixels]`."""
-    return flat, DTYPES[flat.dtype], flat.shape[0], flat.shape[2], *flat.stride()
-
-
-def optional(tensor: Tensor | None) -> object:
-    return 0 if tensor is None else tensor

@@ -5,12 +5,15 @@ a wider one. Its rows run over the batch and then the spatial axes. Every per-ch
 one entry for each column of the matrix that it travels with.
 """
 
+import enum
 import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+from .queue import Queue
 
 _WIDEST_ROW = 2**22  # a GPU addresses the rows of one tile with 32 bits
 
@@ -38,9 +41,10 @@ class Window(NamedTuple):
     stride: tuple[int, ...]
     padding: tuple[int, ...]
 
-    def three_axes(self) -> tuple[int, ...]:
-        """The size, the stride and the padding, each as (depth, height, width)."""
-        return *three_axes(self.size), *three_axes(self.stride), *three_axes(self.padding, 0)
+    @staticmethod
+    def keeping_size(sides: Sequence[int]) -> "Window":
+        """That of a convolution of stride 1."""
+        return Window(False, tuple(sides), (1,) * len(sides), tuple([side // 2 for side in sides]))
 
     def pooled(self, grid: Grid) -> Grid:
         axes = zip(grid.sizes, self.size, self.stride, self.padding, strict=True)
@@ -54,14 +58,44 @@ class Moments(NamedTuple):
     var: Tensor
 
 
+class Activation(enum.StrEnum):
+    """The pointwise function after a norm. These methods define it."""
+
+    RELU = enum.auto()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.relu()
+
+    def backward(self, g: Tensor, y: Tensor) -> Tensor:
+        return g.masked_fill(y <= 0, 0)
+
+
 class Norm(NamedTuple):
-    """`relu((x - mean) * s + beta)` with `s = gamma * rstd` and `rstd = (var + eps) ** -0.5`."""
+    """`activation((x - mean) * s + beta)`, with `s = gamma * rstd` and `rstd = (var + eps) ** -0.5`."""
 
     mean: Tensor
     var: Tensor
     gamma: Tensor
     beta: Tensor
     eps: float
+    activation: Activation = Activation.RELU
+
+
+class Conv(NamedTuple):
+    """A convolution with zero padding after the activation. `grid` is its output's.
+
+    A bottleneck already carries a convolution's rounding errors, so `after_bottleneck` the accuracy
+    rule leaves room for an algorithm that rounds more.
+    """
+
+    weight: Tensor
+    window: Window
+    grid: Grid
+    after_bottleneck: bool = False
+
+    @staticmethod
+    def keeping_size(weight: Tensor, grid: Grid, after_bottleneck: bool = False) -> "Conv":
+        return Conv(weight, Window.keeping_size(weight.shape[2:]), grid, after_bottleneck)
 
 
 class Correction(NamedTuple):
@@ -106,8 +140,8 @@ class Sink(NamedTuple):
 class Kernels(Protocol):
     """One forward or backward pass's kernels. Callers validate; kernels write their arguments.
 
-    Convolutions have stride 1, sides of 1 or 3, and zero padding after the activation that keeps
-    the size. Weights are contiguous or channels-last, and their gradients are laid out alike.
+    Tensors may be a plan's symbols, so a kernel allocates and computes only through its `queue`.
+    Weights are contiguous or channels-last, and their gradients are laid out alike.
     A `Sink`'s matrix has the dtype of the kernel's `x`. Moments are those of the values as stored.
     """
 
@@ -117,17 +151,13 @@ class Kernels(Protocol):
     cache_bytes: int | None
     """If it gains by taking a batch in parts: the size of a buffer that stays in its cache."""
 
-    settings: Hashable | None
-    """Whatever else decides its calls, if it makes them through `tape.call`; otherwise None."""
+    settings: Hashable
+    """Whatever else decides the calls that it makes."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    queue: Queue
+
+    def __init__(self, queue: Queue, dtype: torch.dtype) -> None:
         """`dtype` is the precision to which a convolution may narrow its operands."""
-
-    def empty(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
-        """A new contiguous matrix."""
-
-    def will_fill(self, tensor: Tensor) -> Tensor:
-        """Notes that a new tensor is about to be written whole, and returns it."""
 
     def prepare(self, weights: Sequence[Tensor]) -> Sequence[Tensor]:
         """The same weights, in the dtype and layout that `conv` and `conv_backward` take."""
@@ -142,44 +172,27 @@ class Kernels(Protocol):
         """Takes the moments of the matrix `x`."""
 
     def conv(
-        self,
-        x: Tensor,
-        norm: Norm | None,
-        weight: Tensor,
-        grid: Grid,
-        out: Tensor,
-        moments: Moments | None,
+        self, x: Tensor, norm: Norm | None, conv: Conv, out: Tensor, moments: Moments | None,
         then: Norm | None = None,
-        rough: bool = False,
-    ) -> None:
-        """`out = then(conv(norm(x), weight))`. It takes `moments` or `then`, never both.
+    ) -> None:  # fmt: skip
+        """`out = then(conv(norm(x)))`, for sides of 1 or 3 that keep the size.
 
-        A `rough` x is a bottleneck, and already carries a convolution's rounding errors. The
-        accuracy rule then leaves room for an algorithm that rounds more.
+        It takes `moments` or `then`, never both.
         """
 
     def conv_backward(
-        self,
-        x: Tensor,
-        norm: Norm | None,
-        weight: Tensor,
-        grid: Grid,
-        dy: Gradient,
-        sink: Sink,
+        self, x: Tensor, norm: Norm | None, conv: Conv, dy: Gradient, sink: Sink,
         dweight: Tensor | None,
-        rough: bool = False,
-    ) -> None:
-        """The backward pass of `conv`, with the same `rough`."""
+    ) -> None:  # fmt: skip
+        """The backward pass of `conv`."""
 
-    def enter(
-        self, image: Tensor, weight: Tensor, window: Window, out: Tensor, moments: Moments | None
-    ) -> None:
-        """`out = conv(image, weight)` with the window's stride and zero padding, of any size.
+    def enter(self, image: Tensor, conv: Conv, out: Tensor, moments: Moments | None) -> None:
+        """`out = conv(image)`, for a window of any size, stride and padding.
 
-        `image` is `[N, C, ...]` with any strides. `weight` and its gradient are channels-last.
+        `image` is `[N, C, ...]` with any strides. The weight and its gradient are channels-last.
         """
 
-    def enter_backward(self, image: Tensor, window: Window, dy: Gradient, dweight: Tensor) -> None:
+    def enter_backward(self, image: Tensor, conv: Conv, dy: Gradient, dweight: Tensor) -> None:
         """The gradient of `enter`'s weight."""
 
     def pool(
@@ -188,15 +201,9 @@ class Kernels(Protocol):
         """`out = pool(norm(x))`. `argmax` takes each maximum's place in its window, as uint8."""
 
     def pool_backward(
-        self,
-        x: Tensor,
-        norm: Norm,
-        grid: Grid,
-        window: Window,
-        dy: Tensor,
-        argmax: Tensor | None,
+        self, x: Tensor, norm: Norm, grid: Grid, window: Window, dy: Tensor, argmax: Tensor | None,
         sink: Sink,
-    ) -> None:
+    ) -> None:  # fmt: skip
         """The backward pass of `pool`. It never accumulates."""
 
     def activate(self, x: Tensor, norm: Norm | None, out: Tensor) -> None:
@@ -222,44 +229,36 @@ def three_axes(values: Sequence[int], fill: int = 1) -> tuple[int, ...]:
     return (fill,) * (3 - len(values)) + tuple(values)
 
 
-def same_size(weight: Tensor) -> Window:
-    """The window of a convolution of stride 1 that keeps the size."""
-    sides = tuple(weight.shape[2:])
-    return Window(False, sides, (1,) * len(sides), tuple(side // 2 for side in sides))
-
-
 def as_features(matrix: Tensor, grid: Grid) -> Tensor:
     """A channels-last `[N, C, ...]` view of a matrix."""
     return matrix.view(grid.batch, *grid.sizes, matrix.shape[1]).movedim(-1, 1)
 
 
 def as_matrix(features: Tensor) -> Tensor:
-    """A matrix view of features for which `is_matrix` holds."""
-    return (
-        features.movedim(1, -1).view(-1, features.shape[1])
-        if features.numel()
-        else features.new_empty(0, features.shape[1])
-    )
+    """A matrix view of features that have a `row_stride`."""
+    return features.movedim(1, -1).view(Grid.of(features).pixels, features.shape[1])
 
 
-def is_matrix(features: Tensor) -> bool:
-    """Whether features are channels-last, or some channels of channels-last features."""
-    if is_channels_last(features):
-        return True
-    step = features.stride(-1)
-    if features.stride(1) != 1 or not features.shape[1] <= step < _WIDEST_ROW:
-        return False
-    for axis in (*range(features.dim() - 1, 1, -1), 0):
-        if features.shape[axis] > 1 and features.stride(axis) != step:
-            return False
-        step *= features.shape[axis]
-    return True
+def row_stride(features: Tensor) -> int | None:
+    """The step from pixel to pixel in channels-last features, or in some of their channels."""
+    shape, strides = features.shape, features.stride()
+    axes = [axis for axis in (*range(len(shape) - 1, 1, -1), 0) if shape[axis] != 1]
+    if features.numel() == 0:
+        return shape[1]
+    if shape[1] != 1 and strides[1] != 1:
+        return None
+    step = row = strides[axes[0]] if axes else shape[1]
+    for axis in axes:
+        if strides[axis] != step:
+            return None
+        step = step * shape[axis]
+    return row if row == shape[1] or shape[1] < row < _WIDEST_ROW else None
+
+
+def is_channels_last(features: Tensor) -> bool:
+    return row_stride(features) == features.shape[1]
 
 
 def channels_last(features: Tensor) -> Tensor:
     """The same values, channels-last, for any number of axes."""
     return features.movedim(1, -1).contiguous().movedim(-1, 1)
-
-
-def is_channels_last(features: Tensor) -> bool:
-    return features.movedim(1, -1).is_contiguous()

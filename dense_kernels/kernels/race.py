@@ -1,18 +1,20 @@
 """Times a device's fused kernels against its library's, for each kind of convolution."""
 
 import contextlib
-import ctypes
+import functools
 import math
 import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
+from .. import torch_internals
 from ..errors import NoKernelError
-from . import tape
 from .library import KINDS, LibraryKernels
 from .protocol import Kernels
+from .queue import Queue
 from .samples import Layer, Sample, sample
 from .trial import Backend
 
@@ -57,10 +59,7 @@ def _alone() -> Iterator[None]:
 
     `torch.set_num_threads` would also reach any thread that begins meanwhile.
     """
-    threads, set_threads = (
-        torch.get_num_threads(),
-        ctypes.CDLL(torch._C.__file__).omp_set_num_threads,
-    )
+    threads, set_threads = (torch.get_num_threads(), torch_internals.set_own_threads)
     set_threads(1)
     try:
         yield
@@ -70,8 +69,9 @@ def _alone() -> Iterator[None]:
 
 @_alone()
 def race(own: Backend, device: torch.device, dtype: torch.dtype) -> dict[str, Times]:
-    def library() -> Kernels:
-        return LibraryKernels(own(device, dtype), dtype, KINDS)
+    def candidates() -> tuple[Kernels, Kernels]:
+        fused, small = own(_Repeating(device), dtype), own(_Repeating(device), dtype)
+        return fused, LibraryKernels(small, dtype, KINDS)
 
     # As a model's own tensors would, this teaches malloc to keep blocks instead of mapping each anew.
     torch.empty(24 << 20, dtype=torch.uint8, device="cpu")
@@ -79,9 +79,9 @@ def race(own: Backend, device: torch.device, dtype: torch.dtype) -> dict[str, Ti
     for layer in _LAYERS[device.type]:
         timers = {}
         for kind in racing:
-            work = sample(kind, layer, own(device, dtype), device, dtype)
+            work = sample(kind, layer, own(Queue(device), dtype), dtype)
             try:
-                timers[kind] = _timer(work, lambda: own(device, dtype)), _timer(work, library)
+                timers[kind] = [_timer(work, kernels) for kernels in candidates()]
             except NoKernelError:
                 results[kind] = Times((math.inf, math.inf), (0.0, 0.0))
         # All kinds take turns, so that a slow spell spoils one round of each.
@@ -95,17 +95,31 @@ def race(own: Backend, device: torch.device, dtype: torch.dtype) -> dict[str, Ti
     return results
 
 
-def _timer(work: Sample, backend: Callable[[], Kernels]) -> Callable[[], float]:
-    """Times calls as a model makes them: from a tape, and with the host's time counted."""
+class _Repeating(Queue):
+    """Keeps its calls, bound as a plan's are, and their tensors."""
 
-    def run() -> tape.Tensors:
-        work.run(kernels := backend())
-        kernels.finish()
-        return []
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.calls: list[tuple[Callable[[], object], object]] = []
 
-    _, played = tape.record(work.tensors, run)
-    assert played is not None
-    device, addresses = work.tensors[0].device, [tensor.data_ptr() for tensor in work.tensors]
+    def launch(self, kernel: Callable[..., object], *args: object, source: object = None) -> None:
+        addresses = [arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args]
+        self.calls.append((functools.partial(kernel, *addresses), args))
+        self.calls[-1][0]()
+
+    def compute(self, function: Callable[..., Any], *args: object) -> Any:
+        self.calls.append((functools.partial(function, *args), args))
+        return function(*args)
+
+    def produce(self, shape: object, dtype: object, function: Any, *args: object) -> Any:
+        return self.compute(function, *args)
+
+
+def _timer(work: Sample, kernels: Any) -> Callable[[], float]:
+    """Times calls as a model makes them, with the host's time counted."""
+    work.run(kernels)
+    kernels.finish()
+    device = kernels.queue.device
     calls, clock = (1, time.thread_time) if device.type == "cpu" else (8, time.perf_counter)
     wait = torch.get_device_module(device).synchronize
 
@@ -113,7 +127,8 @@ def _timer(work: Sample, backend: Callable[[], Kernels]) -> Callable[[], float]:
         wait()
         start = clock()
         for _ in range(calls):
-            played.play(work.tensors, addresses)
+            for call, _ in kernels.queue.calls:
+                call()
         wait()
         return (clock() - start) / calls
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .protocol import (
+    Conv,
     Gradient,
     Grid,
     Moments,
@@ -17,9 +18,9 @@ from .protocol import (
     Sink,
     Window,
     as_features,
-    same_size,
     statistics_dtype,
 )
+from .queue import Queue
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -37,7 +38,8 @@ def _rstd(norm: Norm) -> Tensor:
 def _activate(x: Tensor, norm: Norm | None) -> Tensor:
     if norm is None:
         return x
-    return (x - _wide(norm.mean)).mul_(norm.gamma * _rstd(norm)).add_(norm.beta).relu_()
+    normalised = (x - _wide(norm.mean)).mul_(norm.gamma * _rstd(norm)).add_(norm.beta)
+    return norm.activation.forward(normalised)
 
 
 def _settled(gradient: Gradient) -> Tensor:
@@ -47,12 +49,12 @@ def _settled(gradient: Gradient) -> Tensor:
     return (partial - correction.offset).sub_((values - correction.mean).mul_(correction.slope))
 
 
-def _drain(g: Tensor, x: Tensor, activated: Tensor, norm: Norm | None, sink: Sink) -> None:
+def _norm_backward(g: Tensor, x: Tensor, activated: Tensor, norm: Norm | None, sink: Sink) -> None:
     if norm is not None:
         assert sink.dbeta is not None and sink.dgamma is not None
         rstd = _rstd(norm)
         scale = norm.gamma * rstd
-        g = _wide(g).masked_fill(activated <= 0, 0)
+        g = norm.activation.backward(_wide(g), activated)
         sink.dbeta.copy_(g.sum(0))
         sink.dgamma.copy_((x - _wide(norm.mean)).mul_(g).sum(0) * rstd)
         if sink.correction is not None:
@@ -93,21 +95,14 @@ def _tiles(features: Tensor, window: Window, pooled: Grid) -> Tensor:
 
 
 class ReferenceKernels:
-    """See `Kernels`."""
+    """See `Kernels`. It computes on tensors, so a plan runs each of its calls as one step."""
 
     activates_outputs = True
     cache_bytes: int | None = None
-    settings: Hashable | None = None
+    settings: Hashable = None
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device = device
-        self.dtype = dtype
-
-    def empty(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
-        return torch.empty(rows, columns, dtype=dtype, device=self.device)
-
-    def will_fill(self, tensor: Tensor) -> Tensor:
-        return tensor
+    def __init__(self, queue: Queue, dtype: torch.dtype) -> None:
+        self.queue, self.dtype = queue, dtype
 
     def prepare(self, weights: Sequence[Tensor]) -> Sequence[Tensor]:
         return weights
@@ -128,65 +123,49 @@ class ReferenceKernels:
         out.var.copy_(shifted.sub_(rest).square_().mean(0))
         out.mean.copy_(rough + rest)
 
-    def _convolved(self, x: Tensor, weight: Tensor, window: Window) -> Tensor:
-        x, weight = x.to(self.dtype), weight.to(self.dtype)
-        with torch.autocast(self.device.type, enabled=False):
-            return _rows(torch.convolution(x, weight, None, *conv_geometry(window)))
+    def _convolved(self, x: Tensor, conv: Conv) -> Tensor:
+        x, weight = x.to(self.dtype), conv.weight.to(self.dtype)
+        with torch.autocast(x.device.type, enabled=False):
+            return _rows(torch.convolution(x, weight, None, *conv_geometry(conv.window)))
 
     def conv(
-        self,
-        x: Tensor,
-        norm: Norm | None,
-        weight: Tensor,
-        grid: Grid,
-        out: Tensor,
-        moments: Moments | None,
+        self, x: Tensor, norm: Norm | None, conv: Conv, out: Tensor, moments: Moments | None,
         then: Norm | None = None,
-        rough: bool = False,
-    ) -> None:
-        y = self._convolved(as_features(_activate(x, norm), grid), weight, same_size(weight))
+    ) -> None:  # fmt: skip
+        y = self._convolved(as_features(_activate(x, norm), conv.grid), conv)
         out.copy_(_activate(y, then))
         if moments is not None:
             self.moments(out, moments)
 
     def conv_backward(
-        self,
-        x: Tensor,
-        norm: Norm | None,
-        weight: Tensor,
-        grid: Grid,
-        dy: Gradient,
-        sink: Sink,
+        self, x: Tensor, norm: Norm | None, conv: Conv, dy: Gradient, sink: Sink,
         dweight: Tensor | None,
-        rough: bool = False,
-    ) -> None:
+    ) -> None:  # fmt: skip
         activated = _activate(x, norm)
         g, dw, _ = torch.ops.aten.convolution_backward(
-            as_features(_settled(dy).to(self.dtype), grid),
-            as_features(activated.to(self.dtype), grid),
-            weight.to(self.dtype),
+            as_features(_settled(dy).to(self.dtype), conv.grid),
+            as_features(activated.to(self.dtype), conv.grid),
+            conv.weight.to(self.dtype),
             None,
-            *conv_geometry(same_size(weight)),
+            *conv_geometry(conv.window),
             [True, dweight is not None, False],
         )
         if dweight is not None:
             dweight.copy_(dw)
-        _drain(_rows(g), x, activated, norm, sink)
+        _norm_backward(_rows(g), x, activated, norm, sink)
 
-    def enter(
-        self, image: Tensor, weight: Tensor, window: Window, out: Tensor, moments: Moments | None
-    ) -> None:
-        out.copy_(self._convolved(image, weight, window))
+    def enter(self, image: Tensor, conv: Conv, out: Tensor, moments: Moments | None) -> None:
+        out.copy_(self._convolved(image, conv))
         if moments is not None:
             self.moments(out, moments)
 
-    def enter_backward(self, image: Tensor, window: Window, dy: Gradient, dweight: Tensor) -> None:
+    def enter_backward(self, image: Tensor, conv: Conv, dy: Gradient, dweight: Tensor) -> None:
         _, found, _ = torch.ops.aten.convolution_backward(
-            as_features(_settled(dy).to(self.dtype), window.pooled(Grid.of(image))),
+            as_features(_settled(dy).to(self.dtype), conv.grid),
             image.to(self.dtype),
             torch.empty_like(dweight, dtype=self.dtype),
             None,
-            *conv_geometry(window),
+            *conv_geometry(conv.window),
             [False, True, False],
         )
         dweight.copy_(found)
@@ -212,15 +191,9 @@ class ReferenceKernels:
             as_features(argmax, pooled).copy_(best_place)
 
     def pool_backward(
-        self,
-        x: Tensor,
-        norm: Norm,
-        grid: Grid,
-        window: Window,
-        dy: Tensor,
-        argmax: Tensor | None,
+        self, x: Tensor, norm: Norm, grid: Grid, window: Window, dy: Tensor, argmax: Tensor | None,
         sink: Sink,
-    ) -> None:
+    ) -> None:  # fmt: skip
         activated = _activate(x, norm)
         pooled = window.pooled(grid)
         upstream = as_features(_wide(dy), pooled)
@@ -235,14 +208,14 @@ class ReferenceKernels:
             for place, tap in enumerate(_taps(g, window, pooled)):
                 tap.add_(upstream.where(as_features(argmax, pooled) == place, 0))
             g = pad(g, [-side for side in _padding(window)])
-        _drain(_rows(g), x, activated, norm, sink)
+        _norm_backward(_rows(g), x, activated, norm, sink)
 
     def activate(self, x: Tensor, norm: Norm | None, out: Tensor) -> None:
         out.copy_(_activate(x, norm))
 
     def activate_backward(self, x: Tensor, norm: Norm | None, g: Tensor, sink: Sink) -> None:
         activated = _activate(x, norm)
-        _drain(g, x, activated, norm, sink)
+        _norm_backward(g, x, activated, norm, sink)
         g.copy_(activated)
 
     def settle(self, gradient: Gradient, out: Tensor) -> None:

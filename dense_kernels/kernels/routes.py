@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 
 from ..errors import BackendWarning
-from . import devices, locks, race, tape, trial, verdicts
+from . import devices, locks, race, trial, verdicts
 from .library import KINDS, LibraryKernels
 from .protocol import Kernels
+from .queue import Queue
 
 
 class Route(NamedTuple):
@@ -37,7 +38,7 @@ def route_for(device: torch.device, dtype: torch.dtype, compiling: bool = False)
         return Route(
             "stock", (), "the kernels cannot be tested during graph capture; warm up first"
         )
-    with locks.first_use, tape.unrecorded():
+    with locks.first_use:
         if fault := fault_of(device, dtype):
             return Route("stock", (), fault)
         if deterministic:
@@ -88,8 +89,8 @@ def tune(device: torch.device, dtype: torch.dtype) -> tuple[Route, dict[str, rac
     """Races the candidates that agree with the reference, and keeps the verdict."""
     own = devices.describe(device)
 
-    def library(device: torch.device, dtype: torch.dtype) -> Kernels:
-        return LibraryKernels(own.kernels(device, dtype), dtype, KINDS)
+    def library(queue: Queue, dtype: torch.dtype) -> Kernels:
+        return LibraryKernels(own.kernels(queue, dtype), dtype, KINDS)
 
     with locks.first_use, devices.current(device):
         kinds, times = by_rule(device, dtype).library, {}

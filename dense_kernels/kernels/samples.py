@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .protocol import Correction, Gradient, Grid, Kernels, Moments, Norm, Sink, Window
+from .protocol import Conv, Correction, Gradient, Grid, Kernels, Moments, Norm, Sink, Window
 
 _BOTTLENECK, _GROWTH, _STEM = 128, 32, 64
 _STEM_WINDOW = Window(False, (7, 7), (2, 2), (3, 3))
@@ -23,7 +23,6 @@ class Layer(NamedTuple):
 
 class Sample(NamedTuple):
     run: Callable[[Kernels], None]
-    tensors: list[Tensor]  # each whole one that it touches
     bytes: int  # the least that it must move
     flops: int  # of the direct convolution
 
@@ -34,11 +33,10 @@ class Draws:
     def __init__(self, device: torch.device, dtype: torch.dtype, rows: int) -> None:
         self.device, self.dtype, self.rows = device, dtype, rows
         self.generator = torch.Generator(device).manual_seed(0)
-        self.tensors: list[Tensor] = []
 
     def draw(self, *shape: int, dtype: torch.dtype = torch.float32, low: float = -1) -> Tensor:
-        self.tensors.append(torch.empty(shape, dtype=dtype, device=self.device))
-        return self.tensors[-1].uniform_(low, 1, generator=self.generator)
+        values = torch.empty(shape, dtype=dtype, device=self.device)
+        return values.uniform_(low, 1, generator=self.generator)
 
     def matrix(self, columns: int, spare: int = 0) -> Tensor:
         return self.draw(self.rows, columns + spare, dtype=self.dtype)[:, :columns]
@@ -58,13 +56,11 @@ class Draws:
         return Gradient(self.matrix(columns), values, Correction(*self.draw(3, columns)))
 
 
-def sample(
-    kind: str, layer: Layer, own: Kernels, device: torch.device, dtype: torch.dtype
-) -> Sample:
+def sample(kind: str, layer: Layer, own: Kernels, dtype: torch.dtype) -> Sample:
     """`kind` is one of `library.KINDS`."""
     shape, direction = kind.split()
     grid = Grid(layer.batch, (layer.side, layer.side))
-    values = Draws(device, dtype, grid.pixels)
+    values = Draws(own.queue.device, dtype, grid.pixels)
     if shape == "stem":
         return _stem(direction, grid, values)
     side, inputs, outputs, spare = (
@@ -76,22 +72,19 @@ def sample(
     norm = values.norm(inputs)
     raw = values.draw(outputs, inputs, side, side)
     (weight,) = own.prepare([raw])
-    if weight is not raw:
-        values.tensors.append(weight)
-    flops, rough = 2 * grid.pixels * raw.numel(), side == 3
+    conv = Conv.keeping_size(weight, grid, after_bottleneck=side == 3)
+    flops = 2 * grid.pixels * raw.numel()
     if direction == "forward":
         moments = Moments(*values.draw(2, outputs))
         return Sample(
-            lambda kernels: kernels.conv(x, norm, weight, grid, y, moments, None, rough),
-            values.tensors,
+            lambda kernels: kernels.conv(x, norm, conv, y, moments, None),
             x.nbytes + y.nbytes,
             flops,
         )
     sink = values.sink(norm, spare, accumulate=side == 1)
     dy, dweight = values.gradient(y), values.draw(*raw.shape)
     return Sample(
-        lambda kernels: kernels.conv_backward(x, norm, weight, grid, dy, sink, dweight, rough),
-        values.tensors,
+        lambda kernels: kernels.conv_backward(x, norm, conv, dy, sink, dweight),
         (2 + sink.accumulate) * x.nbytes + 2 * y.nbytes,
         2 * flops,
     )
@@ -101,19 +94,17 @@ def _stem(direction: str, grid: Grid, values: Draws) -> Sample:
     sizes = [2 * size for size in grid.sizes]
     image = values.draw(grid.batch, *sizes, 3, dtype=values.dtype).movedim(-1, 1)
     weight, y = values.draw(_STEM, *_STEM_WINDOW.size, 3).movedim(-1, 1), values.matrix(_STEM)
-    flops = 2 * grid.pixels * weight.numel()
+    conv, flops = Conv(weight, _STEM_WINDOW, grid), 2 * grid.pixels * weight.numel()
     if direction == "forward":
         moments = Moments(*values.draw(2, _STEM))
         return Sample(
-            lambda kernels: kernels.enter(image, weight, _STEM_WINDOW, y, moments),
-            values.tensors,
+            lambda kernels: kernels.enter(image, conv, y, moments),
             image.nbytes + y.nbytes,
             flops,
         )
     dy = values.gradient(y)
     return Sample(
-        lambda kernels: kernels.enter_backward(image, _STEM_WINDOW, dy, weight),
-        values.tensors,
+        lambda kernels: kernels.enter_backward(image, conv, dy, weight),
         image.nbytes + 2 * y.nbytes,
         flops,
     )

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .protocol import (
+    Conv,
     Correction,
     Gradient,
     Grid,
@@ -24,9 +25,10 @@ from .protocol import (
     channels_last,
     statistics_dtype,
 )
+from .queue import Queue
 from .reference import ReferenceKernels
 
-Backend = Callable[[torch.device, torch.dtype], Kernels]
+Backend = Callable[[Queue, torch.dtype], Kernels]
 _ROUNDINGS = 4  # that a result may be off by, relative to its largest value
 
 
@@ -45,7 +47,7 @@ class Trial(NamedTuple):
     channels_last: bool = False  # weights and features
     offset: int = 0  # columns before each matrix
     float32_buffer: bool = False
-    rough: bool = False
+    after_bottleneck: bool = False
     entry: Window | None = None  # if given, only `enter` and its backward run
 
 
@@ -54,7 +56,13 @@ _GRID = Grid(2, (9, 10))
 TRIALS = (
     Trial(_GRID, 160, 128, (1, 1), Window(False, (2, 2), (2, 2), (0, 0))),
     Trial(
-        _GRID, 128, 32, (3, 3), Window(True, (3, 3), (2, 2), (1, 1)), accumulate=False, rough=True
+        _GRID,
+        128,
+        32,
+        (3, 3),
+        Window(True, (3, 3), (2, 2), (1, 1)),
+        accumulate=False,
+        after_bottleneck=True,
     ),
     Trial(_GRID, 72, 256, (1, 1), norm=False, accumulate=False, corrected=False),
     Trial(_GRID, 3, 64, (), entry=Window(False, (7, 7), (2, 2), (3, 3))),
@@ -208,18 +216,19 @@ class _Run(Values):
         (weight,) = kernels.prepare([original])
         y = self.matrix("conv", grid.pixels, outputs, self.buffer_dtype, False)
         moments = self.moments(outputs)
-        kernels.conv(x, norm, weight, grid, y, moments, rough=trial.rough)
+        conv = Conv.keeping_size(weight, grid, trial.after_bottleneck)
+        kernels.conv(x, norm, conv, y, moments)
         self.moments_error("conv's moments", y, moments)
 
         then = self.norm(outputs)
         if kernels.activates_outputs and math.prod(trial.sides) == 1:
             activated = self.matrix("activated conv", grid.pixels, outputs, self.dtype, False)
-            kernels.conv(x, norm, weight, grid, activated, None, then)
+            kernels.conv(x, norm, conv, activated, None, then)
 
         dy = self.gradient("conv", grid.pixels)
         dweight = torch.full_like(original, math.nan) if trial.dweight else None
         sink = self.sink("conv_backward", x, norm, trial.accumulate)
-        kernels.conv_backward(x, norm, weight, grid, dy, sink, dweight, trial.rough)
+        kernels.conv_backward(x, norm, conv, dy, sink, dweight)
         if dweight is not None:
             self.results["conv_backward dweight"] = dweight
 
@@ -237,12 +246,13 @@ class _Run(Values):
         grid, inputs, outputs = self.trial.grid, self.trial.inputs, self.trial.outputs
         image = self.laid_out(self.draw(grid.batch, inputs, *grid.sizes, dtype=self.buffer_dtype))
         weight = channels_last(self.draw(outputs, inputs, *window.size, most=1))
-        rows, moments = window.pooled(grid).pixels, self.moments(outputs)
+        conv = Conv(weight, window, window.pooled(grid))
+        rows, moments = conv.grid.pixels, self.moments(outputs)
         y = self.matrix("enter", rows, outputs, self.dtype, False)
-        self.kernels.enter(image, weight, window, y, moments)
+        self.kernels.enter(image, conv, y, moments)
         self.moments_error("enter's moments", y, moments)
         dweight = self.results["enter_backward"] = torch.full_like(weight, math.nan)
-        self.kernels.enter_backward(image, window, self.gradient("enter", rows), dweight)
+        self.kernels.enter_backward(image, conv, self.gradient("enter", rows), dweight)
 
 
 @torch.no_grad()
@@ -251,8 +261,8 @@ def disagreements(
 ) -> list[str]:
     """The results in which `backend` differs from the reference. `least` is a rounding to allow."""
     cpu = torch.device("cpu")
-    found = _Run(backend(device, dtype), device, dtype, trial).all()
-    exact = _Run(ReferenceKernels(cpu, torch.float64), cpu, torch.float64, trial).all()
+    found = _Run(backend(Queue(device), dtype), device, dtype, trial).all()
+    exact = _Run(ReferenceKernels(Queue(cpu), torch.float64), cpu, torch.float64, trial).all()
     return found.disagreements(exact, dtype, trial.grid.pixels, least)
 
 

@@ -56,9 +56,9 @@ def test_frozen_layers_get_no_gradient_and_cost_no_backward(same_as_stock, monke
     monkeypatch.setattr(
         library.LibraryKernels,
         "conv_backward",
-        lambda *args: calls.append(args[7] is not None) or original(*args),
+        lambda *args: calls.append(args[-1] is not None) or original(*args),
     )
-    dk.kernels.tape._passes.clear()
+    dk.plan.cache._programs.clear()
 
     def use(model, x):
         model.requires_grad_(
@@ -195,9 +195,9 @@ def test_compile_with_inductor_and_autocast():
     )
 
 
-def test_opcheck_passes_on_both_operators(monkeypatch):
+def test_opcheck_passes_on_each_operator(monkeypatch):
     calls = []
-    for name in ("stage", "stage_backward"):
+    for name in ("stage", "stage_forward", "stage_backward"):
         operator = getattr(torch.ops.dense_kernels, name)
         monkeypatch.setattr(
             torch.ops.dense_kernels,
@@ -208,9 +208,9 @@ def test_opcheck_passes_on_both_operators(monkeypatch):
         patch.setattr(torch.compiler, "is_compiling", lambda: True)
         twins(block_config=(1, 1), drop_rate=0.1)[0](images()).sum().backward()
     monkeypatch.undo()
-    assert len(calls) == 6
+    assert len(calls) == 9
     for operator, args in calls:
-        differentiable = "backward" not in str(operator)
+        differentiable = "ward" not in str(operator)
         args = torch.utils._pytree.tree_map_only(
             torch.Tensor,
             lambda t, d=differentiable: t.detach().requires_grad_(d and t.requires_grad),

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import functools
 import itertools
+import types
 from array import array
 from pathlib import Path
 from unittest import mock
@@ -15,7 +16,6 @@ from unittest import mock
 import torch
 
 from benchmarks import offline
-from dense_kernels.kernels import tape
 from dense_kernels.kernels.gpu import binaries
 
 _LAUNCH_FAILED = 719
@@ -41,15 +41,18 @@ class Device:
         self.executed = []  # each launch's binary
         self._edit, self._texts, self._current = edit, {}, None
 
-    def start(self, launch, start=binaries.Launch.start, call=tape.call):
-        """Starts a launch so that it may touch only its tensors' storage, also when played back."""
+    def start(self, launch, queue, start=binaries.Launch.start):
+        """Starts a launch so that it may touch only its tensors' memory, also from a program."""
 
-        def bounded(function, *args):
-            storages = {
-                at: (arg.storage_offset() * arg.itemsize, arg.untyped_storage().nbytes())
-                for at, arg in enumerate(args)
-                if isinstance(arg, torch.Tensor)
-            }
+        def extent(arg):
+            if isinstance(arg, torch.Tensor):
+                return arg.storage_offset() * arg.itemsize, arg.untyped_storage().nbytes()
+            whole = queue.slots[arg.slot]
+            last = sum((n - 1) * step for n, step in zip(whole.shape, whole.strides, strict=True))
+            return arg.offset * arg.itemsize, (last + 1) * arg.itemsize
+
+        def bounded(function, *args, source):
+            storages = {at: extent(arg) for at, arg in enumerate(args) if hasattr(arg, "data_ptr")}
             binary = launch.binary
 
             def run(*values):
@@ -59,10 +62,9 @@ class Device:
                 _active[-1]._current = binary, extents
                 function(*values)
 
-            return call(run, *args)
+            queue.launch(run, *args, source=source)
 
-        with mock.patch.object(tape, "call", bounded):
-            start(launch)
+        start(launch, types.SimpleNamespace(device=queue.device, launch=bounded))
 
     def on_launch(self, configuration, function, arguments):
         binary, extents = self._current
@@ -97,7 +99,7 @@ def emulated(capability=90, processors=2, edit=None, tf32=None, fresh=False):
     try:
         with (
             offline.offline_card(card, next(_numbers) if edit or fresh else 0, tf32),
-            mock.patch.object(binaries.Launch, "start", lambda launch: device.start(launch)),
+            mock.patch.object(binaries.Launch, "start", lambda *args: device.start(*args)),
         ):
             yield device
     finally:

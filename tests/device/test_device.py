@@ -10,6 +10,7 @@ from dense_kernels.errors import LaunchError
 from dense_kernels.kernels.gpu import convolutions
 from dense_kernels.kernels.gpu.backend import TritonKernels
 from dense_kernels.kernels.gpu.binaries import Kernel, Pointer
+from dense_kernels.kernels.queue import Queue
 from dense_kernels.kernels.trial import TRIALS, disagreements
 from tests.device import emulated
 
@@ -68,7 +69,7 @@ def _fill(out: Pointer, step: tl.int32):
 def test_it_notices_stray_and_colliding_writes(step, fault):
     out = torch.zeros(64, dtype=torch.int32)
     with emulated():
-        _fill(2, out=out, step=32)
+        _fill(Queue(out.device), 2, out=out, step=32)
         assert out.tolist() == [1] * 32 + [2] * 32
         with pytest.raises(RuntimeError, match=fault):
-            _fill(2, out=out, step=step)
+            _fill(Queue(out.device), 2, out=out, step=step)

@@ -14,7 +14,8 @@ from dense_kernels.kernels.gpu import cards
 from dense_kernels.kernels.gpu.backend import TritonKernels
 from dense_kernels.kernels.gpu.primitives import divisor
 from dense_kernels.kernels.library import KINDS, LibraryKernels
-from dense_kernels.kernels.protocol import Gradient, Grid, Moments, Norm, Sink, Window
+from dense_kernels.kernels.protocol import Conv, Gradient, Grid, Moments, Norm, Sink, Window
+from dense_kernels.kernels.queue import Queue
 from dense_kernels.kernels.trial import TRIALS, Trial, disagreements
 from tests.support import card
 
@@ -48,7 +49,7 @@ def trials(draw, most_inputs=200, most_outputs=70, longest=(150, 17, 7)):
             "dweight",
             "channels_last",
             "float32_buffer",
-            "rough",
+            "after_bottleneck",
         )
     }
     grid, offset = Grid(draw(st.integers(1, 3)), sizes), draw(st.sampled_from([0, 0, 3, 8, 12]))
@@ -130,22 +131,25 @@ def test_cpu_kernels_for_particular_shapes_equal_the_reference(level, trial, dty
 )
 def test_cpu_kernels_over_many_chunks_and_tasks(level, dtype, sizes, side):
     trial = Trial(Grid(2, sizes), 20, 5, (side,) * len(sizes))
-    for rough in {False, dtype == torch.bfloat16 and side == 3}:
-        assert cpu_disagreements(level, 2, dtype, trial._replace(rough=rough)) == []
+    for after_bottleneck in {False, dtype == torch.bfloat16 and side == 3}:
+        assert (
+            cpu_disagreements(level, 2, dtype, trial._replace(after_bottleneck=after_bottleneck))
+            == []
+        )
 
 
 @settings(max_examples=120)
 @given(trial=st.one_of(trials(), trials(), entries()), dtype=DTYPES)
 def test_the_library_route_on_a_cpu_equals_the_reference(trial, dtype):
-    def library(device, dtype):
-        return LibraryKernels(cpu.CpuKernels(device, dtype), dtype, KINDS)
+    def library(queue, dtype):
+        return LibraryKernels(cpu.CpuKernels(queue, dtype), dtype, KINDS)
 
     assert disagreements(library, CPU, dtype, trial) == []
 
 
 def card_disagreements(dtype, trial, kinds=(), capability=90):
-    def kernels(device, dtype):
-        return LibraryKernels(TritonKernels(device, dtype), dtype, kinds, strict=True)
+    def kernels(queue, dtype):
+        return LibraryKernels(TritonKernels(queue, dtype), dtype, kinds, strict=True)
 
     with card(capability) as device, torch.backends.cudnn.flags(True, allow_tf32=True):
         return disagreements(kernels, device, dtype, trial)
@@ -179,7 +183,7 @@ def test_tf32_operands_are_rounded_and_keep_nan(monkeypatch):
     monkeypatch.setattr(cards, "allows_tf32", lambda: True)
     with card() as device:
         weight = torch.tensor([1 + 3 * 2**-12, 1 + 2**-12, all_ones], device=device).view(1, 3, 1)
-        (packed,) = TritonKernels(device, torch.float32).prepare([weight])
+        (packed,) = TritonKernels(Queue(device), torch.float32).prepare([weight])
     torch.testing.assert_close(
         packed.flatten().cpu(),
         torch.tensor([1 + 2**-10, 1, math.nan]),
@@ -213,7 +217,7 @@ def test_division_by_multiplying_is_exact(n, value):
 def test_triton_offsets_pass_two_to_the_31(device, monkeypatch):
     """Rows lie so far apart that the last are beyond 2**31 elements. Only they are touched."""
     rows, stride, dtype = 600, 2**22, torch.bfloat16
-    kernels, grid = TritonKernels(torch.device(device), dtype), Grid(1, (30, 20))
+    kernels, grid = TritonKernels(Queue(torch.device(device)), dtype), Grid(1, (30, 20))
     spread = torch.empty(rows * stride, dtype=dtype, device=device).view(rows, stride)
 
     def results(matrix):
@@ -225,14 +229,19 @@ def test_triton_offsets_pass_two_to_the_31(device, monkeypatch):
         norm, raw = Norm(*vectors[:4], 1e-5), torch.randn(16, 16, 3, 3, device=device)
         (weight,), dweight = kernels.prepare([raw]), torch.empty_like(raw)
         window = Window(False, (1, 1), (1, 1), (0, 0))
-        kernels.conv(x, norm, weight, grid, y, None)
+        kernels.conv(x, norm, Conv.keeping_size(weight, grid), y, None)
         kernels.moments(y, Moments(*vectors[4:6]))
         kernels.pool(y, norm, grid, window, pooled, None)
         kernels.pool_backward(
             x, norm, grid, window, pooled, None, Sink(partial, False, *vectors[6:])
         )
         kernels.conv_backward(
-            x, norm, weight, grid, Gradient(y), Sink(partial, True, *vectors[6:]), dweight
+            x,
+            norm,
+            Conv.keeping_size(weight, grid),
+            Gradient(y),
+            Sink(partial, True, *vectors[6:]),
+            dweight,
         )
         kernels.settle(Gradient(partial), x)
         kernels.activate(x, norm, y)

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 import dense_kernels as dk
 from dense_kernels.kernels import cpu
 from dense_kernels.kernels.protocol import Gradient, Moments
+from dense_kernels.kernels.queue import Queue
 from dense_kernels.tools.accuracy import as_stock
 from tests.support import images, python, state_after_step, twins
 
@@ -17,7 +18,7 @@ from tests.support import images, python, state_after_step, twins
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_conversions_are_pytorchs_for_every_value(level, dtype, monkeypatch):
     monkeypatch.setenv("DENSE_KERNELS_CPU_LEVEL", level)
-    kernels = cpu.CpuKernels(torch.device("cpu"), dtype)
+    kernels = cpu.CpuKernels(Queue(torch.device("cpu")), dtype)
     every = torch.arange(-(2**15), 2**15).short().view(dtype).view(-1, 64)
     wide = every.float()
     midpoints = (wide + wide.flatten().roll(1).view_as(wide)) / 2
@@ -33,7 +34,7 @@ def test_moments_of_narrow_values_survive_an_outlier_in_the_first_row(dtype):
     x = torch.full((200_000, 16), 100.3).to(dtype)
     x[0] = 0.123
     found = Moments(torch.empty(16), torch.empty(16))
-    cpu.CpuKernels(torch.device("cpu"), dtype).moments(x, found)
+    cpu.CpuKernels(Queue(torch.device("cpu")), dtype).moments(x, found)
     var, mean = torch.var_mean(x.double(), 0, correction=0)
     rtol = torch.finfo(dtype).eps / 8
     torch.testing.assert_close(found, Moments(mean.float(), var.float()), rtol=rtol, atol=0)
@@ -61,7 +62,7 @@ def test_a_nan_in_a_wide_image_reaches_only_its_neighbours(column):
     unit = dk.BNReLUConv(16, 4, 3).eval()
     x, upstream = torch.rand(2, 16, 40, 40) + 1, torch.randn(2, 4, 40, 40)
     x[0, 3, 7, column] = upstream[1, 2, 20, column] = math.nan
-    for _ in range(2):  # the NaN then meets a tape that was recorded without it
+    for _ in range(2):  # the NaN then meets a plan that has run without it
         unit(x.nan_to_num().requires_grad_())
     y = unit(x.requires_grad_())
     y.backward(upstream)
@@ -122,7 +123,7 @@ for threads in (1, 5):
 
 
 def test_other_python_threads_run_during_a_kernel():
-    kernels, x = cpu.CpuKernels(torch.device("cpu"), torch.float32), torch.ones(1 << 19, 64)
+    kernels, x = cpu.CpuKernels(Queue(torch.device("cpu")), torch.float32), torch.ones(1 << 19, 64)
     out, seen, done = torch.zeros_like(x), [], threading.Event()
     first, last = out[0].numpy(), out[-1].numpy()
 

@@ -1,6 +1,7 @@
 import ctypes
 import shutil
 import subprocess
+from array import array
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from dense_kernels.kernels import native
 from dense_kernels.kernels.gpu import copies
 from dense_kernels.kernels.gpu.backend import TritonKernels
+from dense_kernels.kernels.interface import Operation
 from dense_kernels.kernels.protocol import Grid
 from dense_kernels.kernels.trial import Trial, disagreements
 from tests.device import emulated
@@ -43,12 +45,12 @@ def test_the_cuda_copies_equal_the_reference(emulator, dtype, monkeypatch):
 
     def submit(operation, device, *fields):
         calls.append(operation)
-        emulator(ctypes.c_int64(operation), copies._COPY.pack(*fields))
+        emulator(ctypes.c_int64(operation), array("q", fields).tobytes())
 
-    monkeypatch.setattr(copies, "available", lambda _: True)
+    monkeypatch.setattr(copies, "fault", lambda _: "")
     monkeypatch.setattr(copies, "run_length", lambda *_: 64)
     monkeypatch.setattr(copies, "submit", submit)
     trial = Trial(Grid(3, (5, 7)), 37, 2, (), offset=3)
     with emulated():
         assert disagreements(TritonKernels, torch.device("cpu"), dtype, trial) == []
-    assert calls == [native.APPEND, native.EXPORT]
+    assert calls == [Operation.APPEND, Operation.EXPORT]

@@ -54,7 +54,7 @@ for level in cpu.supported_levels():
         model.features[:4](image).float().square().mean().backward()
         assert first.weight.grad.shape == first.weight.shape
 
-    # Wide bottlenecks and images have kernels of their own. The third call is played from a tape.
+    # Wide bottlenecks and images have kernels of their own.
     for _ in range(4):
         torch.set_num_threads(draw.choice([1, 2, 3]))
         dtype, channels = draw.choice([torch.float32] * 2 + [torch.bfloat16]), draw.randint(1, 200)

@@ -1,3 +1,4 @@
+import collections
 import gzip
 import json
 import pickle
@@ -148,12 +149,10 @@ def test_memory_agrees_with_resident_memory_and_confirms_the_largest_batch(
 def test_check_passes_and_can_fail(run, monkeypatch):
     assert "checks passed" in run("check")
     monkeypatch.setattr(
-        "dense_kernels.kernels.cpu._norm",
-        lambda norm, real=cli.check.cpu._norm: real(norm and norm._replace(eps=norm.eps * 2)),
+        "dense_kernels.kernels.interface.norm",
+        lambda norm, real=cli.check.cpu.c.norm: real(norm and norm._replace(eps=norm.eps * 2)),
     )
-    monkeypatch.setattr(
-        "dense_kernels.kernels.tape._passes", type(cli.check.kernels.tape._passes)()
-    )
+    monkeypatch.setattr("dense_kernels.plan.cache._programs", collections.OrderedDict())
     assert re.search(r"\d+ of \d+ checks failed", run("check", status=1))
 
 

@@ -10,13 +10,13 @@ from .primitives import divisor
 
 Arguments = dict[str, Any]
 
-_THEN = tuple(f"then_{name}" for name in Norm._fields)
+_THEN = tuple(f"then_{name}" for name in ("mean", "var", "gamma", "beta", "eps"))
 _NO_NORM = (None, None, None, None, 0.0)
 
 
 def input_of(x: Tensor, norm: Norm | None) -> Arguments:
     pixels, inputs = x.shape
-    mean, var, gamma, beta, eps = norm or _NO_NORM
+    mean, var, gamma, beta, eps, *_ = norm or _NO_NORM
     return {
         "x": x, "x_stride": x.stride(0), "inputs": inputs, "pixels": pixels,
         "mean": mean, "var": var, "gamma": gamma, "beta": beta, "eps": eps,
@@ -30,7 +30,7 @@ def output_of(out: Tensor | None, moments: Moments | None = None) -> Arguments:
 
 
 def then_of(norm: Norm | None) -> Arguments:
-    return dict(zip(_THEN, norm or _NO_NORM, strict=True))
+    return dict(zip(_THEN, norm or _NO_NORM, strict=False))
 
 
 def gradient_of(gradient: Gradient) -> Arguments:

@@ -1,26 +1,29 @@
 """The Triton backend. It launches on the current stream, and never waits for the device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
 
+from ..interface import Operation
 from ..protocol import (
+    Conv,
     Gradient,
     Grid,
     Moments,
     Norm,
     Sink,
     Window,
+    as_features,
     as_matrix,
-    is_matrix,
+    row_stride,
     three_axes,
 )
-from ..reference import ReferenceKernels
-from . import binaries, convolutions, copies, elementwise, tiles, vetting
+from ..queue import Queue
+from . import binaries, convolutions, copies, elementwise, vetting
 from .arguments import axes_of, grid_of, input_of, output_of, sink_of, sizes_of
 from .binaries import alignment
-from .convolutions import Plan, Scale
+from .convolutions import Launches, Scale
 from .pool import pool_backward, pool_forward
 from .primitives import divisor
 from .tiles import ceil_div, elementwise_tile
@@ -29,34 +32,37 @@ from .workspace import Workspace, reducing
 _POOL_TILE = {"ROWS": 16, "COLUMNS": 64}
 
 
-class TritonKernels(ReferenceKernels):
-    """See `Kernels`. Allocation is the reference's, as are planar copies if nvcc built nothing."""
+class TritonKernels:
+    """See `Kernels`. If nvcc built nothing, PyTorch makes the planar copies."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(device, dtype)
-        self.space = space = Workspace(device, dtype)
-        self.settings = (binaries.stream(), space.card, space.precision, *tiles.TABLES.values())
+    activates_outputs = True
+    cache_bytes: int | None = None
+
+    def __init__(self, queue: Queue, dtype: torch.dtype) -> None:
+        self.queue, self.space = queue, Workspace(queue, dtype)
+        self.settings: Hashable = (binaries.stream(), self.space.card, self.space.precision)
 
     def prepare(self, weights: Sequence[Tensor]) -> Sequence[Tensor]:
         return self.space.pack(weights) if weights else weights
 
     def append(self, features: Tensor, out: Tensor, moments: Moments | None) -> None:
-        if is_matrix(features) and moments is not None:
+        if row_stride(features) and moments is not None:
             self._take_moments(as_matrix(features), out, moments)
-        elif is_matrix(features):
+        elif row_stride(features):
             self.activate(as_matrix(features), None, out)
-        elif copies.available(self.device):
-            copies.append(features, out, copies.run_length(self.space.card, *out.shape))
+        else:
+            if copies.fault(self.queue.device):
+                self.queue.copy(as_features(out, Grid.of(features)), features)
+            else:
+                copies.start(Operation.APPEND, self.queue, self.space.card, features, out)
             if moments is not None:
                 self.moments(out, moments)
-        else:
-            super().append(features, out, moments)
 
     def export(self, x: Tensor, features: Tensor) -> None:
-        if copies.available(self.device):
-            copies.export(x, features, copies.run_length(self.space.card, *x.shape))
+        if copies.fault(self.queue.device):
+            self.queue.copy(features, as_features(x, Grid.of(features)))
         else:
-            super().export(x, features)
+            copies.start(Operation.EXPORT, self.queue, self.space.card, features, x)
 
     def moments(self, x: Tensor, out: Moments) -> None:
         self._take_moments(x, None, out)
@@ -68,56 +74,38 @@ class TritonKernels(ReferenceKernels):
             **reducing(True), ALIGN=alignment(x, copy), **tile,
         )  # fmt: skip
         self.space.spread(launch, channels, tile["ROWS"])
-        launch.start()
+        launch.start(self.queue)
 
-    def _convolve(self, planner: Callable[..., Plan], grid: Grid, *args: object) -> None:
+    def _convolve(self, planner: Callable[..., Launches], grid: Grid, *args: object) -> None:
         scale = Scale(grid, self.space.card.processors)
-        plan = planner(self.space, scale, *args)
-        vetting.require_right(plan, self.space, planner, scale, args)
-        plan.start(self.space)
+        launches = planner(self.space, scale, *args)
+        vetting.require_right(launches, self.space, planner, scale, args)
+        launches.start(self.space)
 
     def conv(
-        self,
-        x: Tensor,
-        norm: Norm | None,
-        weight: Tensor,
-        grid: Grid,
-        out: Tensor,
-        moments: Moments | None,
+        self, x: Tensor, norm: Norm | None, conv: Conv, out: Tensor, moments: Moments | None,
         then: Norm | None = None,
-        rough: bool = False,
-    ) -> None:
-        self._convolve(convolutions.conv, grid, x, norm, weight, grid, out, moments, then)
+    ) -> None:  # fmt: skip
+        self._convolve(convolutions.conv, conv.grid, x, norm, conv, out, moments, then)
 
     def conv_backward(
-        self,
-        x: Tensor,
-        norm: Norm | None,
-        weight: Tensor,
-        grid: Grid,
-        dy: Gradient,
-        sink: Sink,
+        self, x: Tensor, norm: Norm | None, conv: Conv, dy: Gradient, sink: Sink,
         dweight: Tensor | None,
-        rough: bool = False,
-    ) -> None:
-        self._convolve(convolutions.conv_backward, grid, x, norm, weight, grid, dy, sink, dweight)
+    ) -> None:  # fmt: skip
+        self._convolve(convolutions.conv_backward, conv.grid, x, norm, conv, dy, sink, dweight)
 
-    def enter(
-        self, image: Tensor, weight: Tensor, window: Window, out: Tensor, moments: Moments | None
-    ) -> None:
-        grid = window.pooled(Grid.of(image))
-        self._convolve(convolutions.enter, grid, image, weight, window, out, moments)
+    def enter(self, image: Tensor, conv: Conv, out: Tensor, moments: Moments | None) -> None:
+        self._convolve(convolutions.enter, conv.grid, image, conv, out, moments)
 
-    def enter_backward(self, image: Tensor, window: Window, dy: Gradient, dweight: Tensor) -> None:
-        grid = window.pooled(Grid.of(image))
-        self._convolve(convolutions.enter_backward, grid, image, window, dy, dweight)
+    def enter_backward(self, image: Tensor, conv: Conv, dy: Gradient, dweight: Tensor) -> None:
+        self._convolve(convolutions.enter_backward, conv.grid, image, conv, dy, dweight)
 
     def pool(
         self, x: Tensor, norm: Norm, grid: Grid, window: Window, out: Tensor, argmax: Tensor | None
     ) -> None:
         rows, channels = out.shape
         pool_forward(
-            ceil_div(rows, _POOL_TILE["ROWS"]) * ceil_div(channels, _POOL_TILE["COLUMNS"]),
+            self.queue, ceil_div(rows, _POOL_TILE["ROWS"]) * ceil_div(channels, _POOL_TILE["COLUMNS"]),
             **input_of(x, norm), **sizes_of(grid.sizes), **_window_of(window), **output_of(out),
             **grid_of(window.pooled(grid), "out_"), out_pixels=rows, argmax=argmax,
             X_ALIGN=alignment(x), OUT_ALIGN=alignment(out),
@@ -125,15 +113,9 @@ class TritonKernels(ReferenceKernels):
         )  # fmt: skip
 
     def pool_backward(
-        self,
-        x: Tensor,
-        norm: Norm,
-        grid: Grid,
-        window: Window,
-        dy: Tensor,
-        argmax: Tensor | None,
+        self, x: Tensor, norm: Norm, grid: Grid, window: Window, dy: Tensor, argmax: Tensor | None,
         sink: Sink,
-    ) -> None:
+    ) -> None:  # fmt: skip
         channels, steps = x.shape[1], three_axes(window.stride)
         reach_z, reach_y, reach_x = map(ceil_div, three_axes(window.size), steps)
         launch = pool_backward.bind(
@@ -145,12 +127,12 @@ class TritonKernels(ReferenceKernels):
             REACH_Z=reach_z, REACH_Y=reach_y, REACH_X=reach_x, **_POOL_TILE,
         )  # fmt: skip
         self.space.spread(launch, channels, _POOL_TILE["ROWS"])
-        launch.start()
+        launch.start(self.queue)
 
     def activate(self, x: Tensor, norm: Norm | None, out: Tensor) -> None:
         (rows, channels), tile = x.shape, elementwise_tile(x.shape[1])
         elementwise.activate(
-            ceil_div(rows, tile["ROWS"]) * ceil_div(channels, tile["COLUMNS"]),
+            self.queue, ceil_div(rows, tile["ROWS"]) * ceil_div(channels, tile["COLUMNS"]),
             **input_of(x, norm), **output_of(out), ALIGN=alignment(x, out), **tile,
         )  # fmt: skip
 
@@ -161,10 +143,10 @@ class TritonKernels(ReferenceKernels):
             **reducing(norm is not None), ALIGN=alignment(x, g, sink.partial), **tile,
         )  # fmt: skip
         self.space.spread(launch, channels, tile["ROWS"])
-        launch.start()
+        launch.start(self.queue)
 
     def settle(self, gradient: Gradient, out: Tensor) -> None:
-        convolutions.settle(gradient, out).start()
+        convolutions.settle(gradient, out).start(self.queue)
 
     def finish(self) -> None:
         self.space.finish()

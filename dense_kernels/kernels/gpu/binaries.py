@@ -18,7 +18,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ...errors import LaunchError
-from .. import locks, tape
+from .. import locks
+from ..queue import Queue
 from .cards import Card
 
 # Triton evaluates annotations, and accepts only its own types there.
@@ -53,7 +54,7 @@ class Launch:
         )
         return card.processors * max(each, 1)
 
-    def start(self) -> None:
+    def start(self, queue: Queue) -> None:
         kernel, binary, arguments = self.kernel, self.binary, self.arguments
         # No launch metadata or hooks, as in PyTorch's own compiled code.
         run: Callable[..., None] = functools.partial(
@@ -61,14 +62,14 @@ class Launch:
             None, None, None,
         )  # fmt: skip
         if binary.metadata.global_scratch_size:
-            run = _with_scratch(run, arguments["x"].device)
+            run = _with_scratch(run, queue.device)
         values = [arguments[name] for name in kernel.values]
         if kernel.tables:
             slots = arguments["SLOTS"]
             run = _with_tables(run, len(kernel.tables), slots)
             tables = [[*arguments[name], *[0] * slots][:slots] for name in kernel.tables]
             values = [item for table in tables for item in table] + values
-        tape.call(run, *values)
+        queue.launch(run, *values, source=self)
 
 
 def _with_tables(run: Callable[..., None], count: int, slots: int) -> Callable[..., None]:
@@ -129,8 +130,8 @@ class Kernel:
             raise LaunchError(binary)
         return Launch(self, binary, programs, arguments)
 
-    def __call__(self, programs: int, **arguments: Any) -> None:
-        self.bind(programs, **arguments).start()
+    def __call__(self, queue: Queue, programs: int, **arguments: Any) -> None:
+        self.bind(programs, **arguments).start(queue)
 
     def _compile(self, key: tuple[Any, ...]) -> Any:
         """The loaded binary, or why there is none."""

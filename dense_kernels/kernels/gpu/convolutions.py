@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...errors import NoKernelError
-from ..protocol import Gradient, Grid, Moments, Norm, Sink, Window, three_axes
+from ..protocol import Conv, Gradient, Grid, Moments, Norm, Sink, Window, three_axes
 from . import elementwise, tiles, weights
 from .arguments import (
     Arguments,
@@ -39,13 +39,13 @@ _LEAST_WALK = 3  # lines for each program, which also multiplies the one above a
 _WIDEST_LINE = 256  # of a first convolution's window, in values
 
 
-class Plan(NamedTuple):
-    launches: list[Launch]
+class Launches(NamedTuple):
+    each: list[Launch]
     shares: weights.Shares | None = None
 
     def start(self, space: Workspace) -> None:
-        for launch in self.launches:
-            launch.start()
+        for launch in self.each:
+            launch.start(space.queue)
         if self.shares is not None:
             space.put_off(self.shares)
 
@@ -70,9 +70,10 @@ def _require_32_bits(elements: int) -> None:
 
 
 def conv(
-    space: Workspace, scale: Scale, x: Tensor, norm: Norm | None, weight: Tensor, grid: Grid,
-    out: Tensor, moments: Moments | None, then: Norm | None,
-) -> Plan:  # fmt: skip
+    space: Workspace, scale: Scale, x: Tensor, norm: Norm | None, conv: Conv, out: Tensor,
+    moments: Moments | None, then: Norm | None,
+) -> Launches:  # fmt: skip
+    weight, grid = conv.weight, conv.grid
     outputs, sides = out.shape[1], three_axes(weight.shape[2:])
     arguments = {
         **input_of(x, norm), **output_of(out, moments), **reducing(moments is not None),
@@ -81,18 +82,20 @@ def conv(
     }  # fmt: skip
     table = space.table(x)
     if sides == (1, 1, 1):
-        return Plan([_pointwise(space, scale, table, arguments | windows_of(grid) | then_of(then))])
+        return Launches(
+            [_pointwise(space, scale, table, arguments | windows_of(grid) | then_of(then))]
+        )
     if sides[2] == 1 or then is not None:
         raise NoKernelError("it is a rare one")
     arguments["OUT_ALIGN"] = full_alignment(out)
     if (walk := table.walk) and sides == (1, 3, 3) and _walks(scale, walk, arguments):
-        return Plan([_walk(space, walk, grid, arguments)])
+        return Launches([_walk(space, walk, grid, arguments)])
     tile = tiles.forward_tile(table.spatial, scale.processors, scale.grid.pixels, outputs, 2)
     launch = spatial_forward.bind(
         0, side_depth=sides[0], side_height=sides[1], **grid_of(grid), **arguments, **_tiled(tile)
     )
     space.spread(launch, outputs, tile.rows - 2)
-    return Plan([launch])
+    return Launches([launch])
 
 
 def _pointwise(
@@ -150,9 +153,10 @@ def settle(gradient: Gradient, out: Tensor, precision: str = "ieee", **border: i
 
 
 def conv_backward(
-    space: Workspace, scale: Scale, x: Tensor, norm: Norm | None, weight: Tensor, grid: Grid,
-    dy: Gradient, sink: Sink, dweight: Tensor | None,
-) -> Plan:  # fmt: skip
+    space: Workspace, scale: Scale, x: Tensor, norm: Norm | None, conv: Conv, dy: Gradient,
+    sink: Sink, dweight: Tensor | None,
+) -> Launches:  # fmt: skip
+    weight, grid = conv.weight, conv.grid
     outputs, _, *sides = weight.shape
     taps, padded = math.prod(sides), round_up(outputs, 8)
     table = space.table(x)
@@ -168,11 +172,13 @@ def conv_backward(
         steps = windows["plane_rows"], windows["line_rows"], 1
         margin = sum(side // 2 * step for side, step in zip(three_axes(sides), steps, strict=True))
         _require_32_bits((larger.pixels + margin) * padded)
-        settled = space.matrix("dy", larger.pixels + margin, padded, space.dtype)[:, :outputs]
+        settled = space.matrix("dy", larger.pixels + margin, padded, space.dtype).narrow(
+            1, 0, outputs
+        )
         border = {**sizes_of(grid.sizes), **grid_of(larger, "out_"), "margin": margin}
         launches, dy = [settle(dy, settled, space.precision, **border)], Gradient(settled)
     elif dy.correction is not None and not resident:
-        settled = space.matrix("dy", grid.pixels, padded, space.dtype)[:, :outputs]
+        settled = space.matrix("dy", grid.pixels, padded, space.dtype).narrow(1, 0, outputs)
         launches, dy = [settle(dy, settled)], Gradient(settled)
     align = alignment(x, sink.partial)
     arguments = {
@@ -181,17 +187,17 @@ def conv_backward(
     }  # fmt: skip
     tile = fused if resident else table.split
     if dweight is not None and not (resident and (taps == 1 or table.fuses_spatial)):
-        launches += _pass_over_x(space, tile, resident, arguments, dy, sink, None).launches
-        plan = _pass_over_x(space, table.split, None, arguments, dy, None, dweight)
+        launches += _pass_over_x(space, tile, resident, arguments, dy, sink, None).each
+        found = _pass_over_x(space, table.split, None, arguments, dy, None, dweight)
     else:
-        plan = _pass_over_x(space, tile, resident, arguments, dy, sink, dweight)
-    return Plan([*launches, *plan.launches], plan.shares)
+        found = _pass_over_x(space, tile, resident, arguments, dy, sink, dweight)
+    return Launches([*launches, *found.each], found.shares)
 
 
 def _pass_over_x(
     space: Workspace, tile: Tile, resident: tuple[int, int] | None, arguments: Arguments,
     dy: Gradient, sink: Sink | None, dweight: Tensor | None,
-) -> Plan:  # fmt: skip
+) -> Launches:  # fmt: skip
     inputs, outputs, taps = arguments["inputs"], dy.partial.shape[1], arguments["taps"]
     terms, more_terms = resident or (tile.terms, 0)
     if taps == 1 and sink is not None and (more_terms or (terms > 64 and not arguments["TMA"])):
@@ -210,16 +216,16 @@ def _pass_over_x(
     copies = ceil_div(taps * round_up(outputs, 8), terms) if sink is None else 1
     groups = space.spread(launch, inputs, tile.rows, copies)
     if dweight is None:
-        return Plan([launch])
-    shares = dweight.new_empty(groups, weights.packed_size(dweight), dtype=space.share_dtype)
+        return Launches([launch])
+    shares = space.queue.empty([groups, weights.packed_size(dweight)], space.share_dtype)
     launch.arguments["shares"] = shares
-    return Plan([launch], weights.Shares(dweight, shares))
+    return Launches([launch], weights.Shares(dweight, shares))
 
 
 def _by_lines(weight: Tensor) -> Tensor:
     """A channels-last weight as that of a convolution whose taps are the window's lines."""
     lines = math.prod(weight.shape[2:-1])
-    return weight.movedim(1, -1).view(len(weight), lines, -1).mT
+    return weight.movedim(1, -1).view(len(weight), lines, -1).movedim(1, -1)
 
 
 def _unfolded(space: Workspace, image: Tensor, window: Window) -> tuple[Launch, Arguments]:
@@ -248,25 +254,25 @@ def _unfolded(space: Workspace, image: Tensor, window: Window) -> tuple[Launch, 
 
 
 def enter(
-    space: Workspace, scale: Scale, image: Tensor, weight: Tensor, window: Window, out: Tensor,
+    space: Workspace, scale: Scale, image: Tensor, conv: Conv, out: Tensor,
     moments: Moments | None,
-) -> Plan:  # fmt: skip
-    unfold, arguments = _unfolded(space, image, window)
-    (packed,) = space.pack([_by_lines(weight)])
+) -> Launches:  # fmt: skip
+    unfold, arguments = _unfolded(space, image, conv.window)
+    (packed,) = space.pack([_by_lines(conv.weight)])
     arguments |= {
         **output_of(out, moments), **reducing(moments is not None), **then_of(None),
         "weight": packed,
         "OUT_ALIGN": alignment(out), "PRECISION": space.precision,
     }  # fmt: skip
     table = space.table(arguments["x"])
-    return Plan([unfold, _pointwise(space, scale, table, arguments, unfolded=True)])
+    return Launches([unfold, _pointwise(space, scale, table, arguments, unfolded=True)])
 
 
 def enter_backward(
-    space: Workspace, scale: Scale, image: Tensor, window: Window, dy: Gradient, dweight: Tensor
-) -> Plan:
-    unfold, arguments = _unfolded(space, image, window)
+    space: Workspace, scale: Scale, image: Tensor, conv: Conv, dy: Gradient, dweight: Tensor
+) -> Launches:
+    unfold, arguments = _unfolded(space, image, conv.window)
     arguments |= {"weight": None, "taps": 1, "UNFOLDED": True, "TMA": False}
     tile = space.table(arguments["x"]).stem
-    plan = _pass_over_x(space, tile, None, arguments, dy, None, _by_lines(dweight))
-    return Plan([unfold, *plan.launches], plan.shares)
+    found = _pass_over_x(space, tile, None, arguments, dy, None, _by_lines(dweight))
+    return Launches([unfold, *found.each], found.shares)

@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 
 from ...errors import LaunchError, NoKernelError
-from .. import devices, locks, tape, trial
+from .. import devices, locks, trial
 from ..protocol import Grid, Norm, Window, channels_last
+from ..queue import Queue
 from ..reference import ReferenceKernels
 from . import convolutions
-from .convolutions import Plan, Scale
+from .convolutions import Launches, Scale
 from .workspace import Workspace
 
 # More rows than two programs take in two tiles, and more columns than a walk's strip; all ragged.
@@ -28,13 +29,17 @@ faults: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # of 
 
 
 def require_right(
-    plan: Plan, space: Workspace, planner: Callable[..., Plan], scale: Scale, args: Sequence[Any]
+    launches: Launches,
+    space: Workspace,
+    planner: Callable[..., Launches],
+    scale: Scale,
+    args: Sequence[Any],
 ) -> None:
-    binaries = [launch.binary for launch in plan.launches]
+    binaries = [launch.binary for launch in launches.each]
     if not all(binary in faults for binary in binaries):
-        if devices.is_capturing(space.device):
+        if devices.is_capturing(space.queue.device):
             raise NoKernelError("it cannot be tested during graph capture")
-        with locks.first_use, tape.unrecorded(), torch.no_grad():
+        with locks.first_use, torch.no_grad():
             if new := [binary for binary in binaries if binary not in faults]:
                 faults.update(dict.fromkeys(new, fault_of(binaries, space, planner, scale, args)))
     for binary in binaries:
@@ -54,11 +59,11 @@ class _Miniature(trial.Values):
             return self.grid
         if isinstance(value, Norm):
             exact = self.norm(len(value.mean))
-            return Norm._make([*map(self.placed, exact[:4], value[:4], [name] * 4), exact.eps])
+            return Norm._make([*map(self.placed, exact[:4], value[:4], [name] * 4), *exact[4:]])
         if isinstance(value, tuple) and not isinstance(value, Window):
             fields = value._asdict().items()  # type: ignore[attr-defined]
             return type(value)(*[self.like(item, f"{name} {field}") for field, item in fields])
-        if not isinstance(value, Tensor):
+        if not hasattr(value, "shape"):  # as tensors and a plan's symbols have
             return value
         if value.dim() > 2:
             drawn = self.draw(*value.shape, most=1, dtype=self.dtype_for(value))
@@ -80,13 +85,14 @@ class _Miniature(trial.Values):
         self.results[name] = whole
         return whole[8:-8, offset : offset + columns].copy_(values).view(values.shape)
 
-    def arguments(self, planner: Callable[..., Plan], args: Sequence[Any]) -> dict[str, Any]:
+    def arguments(self, planner: Callable[..., Launches], args: Sequence[Any]) -> dict[str, Any]:
         given = dict(zip(list(inspect.signature(planner).parameters)[2:], args, strict=True))
         if (image := given.get("image")) is not None:
-            axes = zip(self.grid.sizes, *given["window"][1:], strict=True)
+            axes = zip(self.grid.sizes, *given["conv"].window[1:], strict=True)
             sizes = [max((n - 1) * step + side - 2 * pad, 1) for n, side, step, pad in axes]
-            self.grid = given["window"].pooled(Grid(self.grid.batch, tuple(sizes)))
-            given["image"] = image.new_empty(self.grid.batch, image.shape[1], *sizes)
+            self.grid = given["conv"].window.pooled(Grid(self.grid.batch, tuple(sizes)))
+            shape = self.grid.batch, image.shape[1], *sizes
+            given["image"] = torch.empty(shape, dtype=image.dtype, device="meta")
         found = {name: self.like(value, name) for name, value in given.items()}
         if (sink := found.get("sink")) and not sink.accumulate:  # its padding may be overwritten
             self.results["sink partial"] = sink.partial
@@ -96,30 +102,30 @@ class _Miniature(trial.Values):
 def fault_of(
     binaries: list[Any],
     space: Workspace,
-    planner: Callable[..., Plan],
+    planner: Callable[..., Launches],
     scale: Scale,
     args: Sequence[Any],
 ) -> str:
     """What is wrong with the binaries that `planner` picks for `args`, or nothing."""
     cpu, grid = torch.device("cpu"), _GRIDS[len(scale.grid.sizes)]
-    ours, exact = _Miniature(space.device, grid, False), _Miniature(cpu, grid, True)
+    ours, exact = _Miniature(space.queue.device, grid, False), _Miniature(cpu, grid, True)
     small, reference = ours.arguments(planner, args), exact.arguments(planner, args)
-    own = Workspace(space.device, space.dtype)
+    own = Workspace(Queue(space.queue.device), space.dtype)
     own.card = own.card._replace(processors=2)
     name = binaries[-1].name
     if planner in (convolutions.conv, convolutions.conv_backward):
-        (small["weight"],) = own.pack([small["weight"]])
-    plan = planner(own, scale, **small)
-    if [launch.binary for launch in plan.launches] != binaries:
+        small["conv"] = small["conv"]._replace(weight=own.pack([small["conv"].weight])[0])
+    launches = planner(own, scale, **small)
+    if [launch.binary for launch in launches.each] != binaries:
         return f"{name} cannot be tested"
     try:
-        plan.start(own)
+        launches.start(own)
         own.finish()
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
         return f"{name} failed: {error}"
-    getattr(ReferenceKernels(cpu, torch.float64), planner.__name__)(**reference)
+    getattr(ReferenceKernels(Queue(cpu), torch.float64), planner.__name__)(**reference)
     for values, given in ((ours, small), (exact, reference)):
         if given.get("moments"):
             del values.results["moments mean"], values.results["moments var"]

@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..queue import Queue
 from .binaries import Kernel, Pointer, Table, Unaligned
 from .primitives import Block, operand, whole
 from .tiles import ceil_div, round_up
@@ -103,15 +104,15 @@ TICKETS = _PACK_BLOCK
 
 
 def pack(
-    weights: Sequence[Tensor], dtype: torch.dtype, precision: str, tickets: Tensor
+    queue: Queue, weights: Sequence[Tensor], dtype: torch.dtype, precision: str, tickets: Tensor
 ) -> list[Tensor]:
     """Views of the packed weights, in their own shapes."""
     offsets = [0, *itertools.accumulate(map(packed_size, weights))]
-    packed = weights[0].new_empty(offsets[-1], dtype=dtype)
+    packed = queue.empty(offsets[-1:], dtype)
     for some, (*starts, programs) in _batches(weights, _PACK_SLOTS, _PACK_BLOCK):
         own = [weights[index] for index in some]
         pack_weights(
-            programs, weights=own, forms=list(map(_form, own)), starts=starts,
+            queue, programs, weights=own, forms=list(map(_form, own)), starts=starts,
             offsets=[offsets[index] for index in some], like=own[0], packed=packed, tickets=tickets,
             PRECISION=precision, SLOTS=_PACK_SLOTS, BLOCK=_PACK_BLOCK, num_warps=8,
         )  # fmt: skip
@@ -129,11 +130,11 @@ class Shares(NamedTuple):
     values: Tensor  # [count, packed size]
 
 
-def add_up(pending: Sequence[Shares]) -> None:
+def add_up(queue: Queue, pending: Sequence[Shares]) -> None:
     for some, (*starts, programs) in _batches([p.dweight for p in pending], _SUM_SLOTS, _SUM_BLOCK):
         dweights, shares = zip(*[pending[index] for index in some], strict=True)
         sum_weights(
-            programs, dweights=dweights, forms=list(map(_form, dweights)), shares=shares,
+            queue, programs, dweights=dweights, forms=list(map(_form, dweights)), shares=shares,
             counts=list(map(len, shares)), starts=starts, like=dweights[0], like_shares=shares[0],
             SLOTS=_SUM_SLOTS, BLOCK=_SUM_BLOCK, GROUPS=32, num_warps=8,
         )  # fmt: skip

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..reference import ReferenceKernels
-from ..scratch import Scratch
+from ..queue import Queue
 from . import cards, tiles, weights
 from .arguments import Arguments
 from .binaries import Launch
@@ -29,25 +28,22 @@ def reducing(wanted: bool) -> Arguments:
 
 
 class Workspace:
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype, self.card = device, dtype, cards.card_of(device)
+    def __init__(self, queue: Queue, dtype: torch.dtype) -> None:
+        self.queue, self.dtype, self.card = queue, dtype, cards.card_of(queue.device)
         tf32 = dtype == torch.float32 and self.card.capability >= 80 and cards.allows_tf32()
         self.precision = "tf32" if tf32 else "ieee"
         self._tickets: Tensor | None = None  # zero between launches
-        self._allocator, self._scratch = ReferenceKernels(device, dtype), Scratch()
         self._pending: list[weights.Shares] = []
 
     def table(self, x: Tensor) -> tiles.Table:
         return tiles.table_for(self.card, self.precision, self.dtype, x.dtype)
 
     def matrix(self, purpose: str, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
-        return self._scratch.take(self._allocator, purpose, rows * columns, dtype).view(
-            rows, columns
-        )
+        return self.queue.scratch(purpose, rows * columns, dtype).view(rows, columns)
 
     def pack(self, plain: Sequence[Tensor]) -> list[Tensor]:
-        self._tickets = plain[0].new_empty(weights.TICKETS, dtype=torch.int32)
-        return weights.pack(plain, self.dtype, self.precision, self._tickets)
+        self._tickets = self.queue.empty([weights.TICKETS], torch.int32)
+        return weights.pack(self.queue, plain, self.dtype, self.precision, self._tickets)
 
     def spread(self, launch: Launch, channels: int, rows: int, copies: int = 1) -> int:
         """Divides a launch's pixels into groups, for one wave of programs, and returns how many.
@@ -65,11 +61,9 @@ class Workspace:
         launch.programs, arguments = programs, launch.arguments
         if arguments["partials"] is not None:
             if self._tickets is None or len(self._tickets) < across:
-                self._tickets = self._allocator.empty(1, max(across, 64), torch.int32)[0].zero_()
+                self._tickets = self.queue.fill(self.queue.empty([max(across, 64)], torch.int32), 0)
             size = programs * (2 * arguments["COLUMNS"] + 1)
-            arguments["partials"] = self._scratch.take(
-                self._allocator, "partials", size, torch.float32
-            )
+            arguments["partials"] = self.queue.scratch("partials", size, torch.float32)
             arguments["tickets"] = self._tickets
 
     @property
@@ -84,5 +78,5 @@ class Workspace:
             self.finish()
 
     def finish(self) -> None:
-        weights.add_up(self._pending)
+        weights.add_up(self.queue, self._pending)
         self._pending.clear()

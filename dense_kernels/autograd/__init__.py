@@ -1,0 +1,1 @@
+"""One node of the autograd graph for each stage."""

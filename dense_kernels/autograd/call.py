@@ -1,0 +1,54 @@
+"""A matched stage in the flat form that runs."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..schedule.stage import Outline, Signature, Stage
+from . import custom_ops, function, running_stats
+from .running_stats import Running, Updates
+
+
+class Call(NamedTuple):
+    """It is valid for inputs of one shape."""
+
+    outline: Outline
+    tensors: Sequence[Tensor]
+    updates: Updates
+    masks: list[tuple[tuple[int, int, int], float]]  # the shape and rate of each, to be drawn anew
+
+    @staticmethod
+    def of(stage: Stage, x: Signature, buffers: Sequence[Running | None]) -> "Call":
+        grid, channels, _, _ = stage.first_columns(x)
+        reads, pixels = stage.columns(channels).reads, math.prod(grid.sizes)
+        tracked = [(reads[at], entry) for at, entry in enumerate(buffers) if entry is not None]
+        updates = Updates.of(tracked, grid.pixels if stage.options.group is None else None)
+        masks = [
+            (
+                (grid.batch, 1 if unit.dropout.by_channel else pixels, unit.outputs),
+                unit.dropout.rate,
+            )
+            for unit in stage.units
+            if unit.dropout is not None
+        ]
+        return Call(stage.outline(), stage.tensors(), updates, masks)
+
+    def mapped(self, function: Callable[[Any], Any]) -> "Call":
+        outline, tensors, updates, masks = self
+        return Call(outline, function(tensors), updates.mapped(function), masks)
+
+    def run(self, x: Tensor, channels_last: bool) -> Tensor:
+        """Runs the stage, and updates the running statistics of its units."""
+        outline, tensors = self.outline.laid_out(channels_last), [*self.tensors]
+        for shape, rate in self.masks:
+            tensors.append(torch.rand(shape, dtype=torch.float32, device=x.device) >= rate)
+        if torch.compiler.is_compiling():
+            y, moments = custom_ops.call(outline, tensors, x)
+            running_stats.update(self.updates, moments)
+            return y
+        update = functools.partial(running_stats.update, self.updates)
+        return function.apply(outline, x, tensors, update)

@@ -1,0 +1,164 @@
+"""A stage as operators, which is how `torch.compile` sees it.
+
+`stage` is the autograd node. It decomposes into `stage_forward` and `stage_backward`, which stay
+opaque. Operators take no tuples, so each ends with the fields of `_Flat`.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..kernels.protocol import Activation, Grid, Window, as_matrix
+from ..kernels.queue import Tensors
+from ..plan import cache, passes, shapes
+from ..schedule.buffers import Saved
+from ..schedule.stage import BatchNorm, Convolution, Dropout, Options, Outline, Signature, Unit
+from . import function
+
+_FLAT = (
+    "int[] chain_lengths, bool[] present, float[] eps, str activations, int[] kernel_sizes, "
+    "float[] drop_rates, SymInt[] pool, bool maximum, int[] entry, str backend, ScalarType dtype, "
+    "bool prepend, bool recompute, bool channels_last"
+)
+_SCHEMAS = {
+    "stage": f"(Tensor x, Tensor[] tensors, {_FLAT}) -> (Tensor, Tensor)",
+    "stage_forward": f"(Tensor x, Tensor[] tensors, bool save, {_FLAT}) -> Tensor[]",
+    "stage_backward": "(Tensor dy, Tensor[] tensors, Tensor[] saved, bool[] needed, SymInt[] shape, "
+    f"ScalarType input_dtype, bool input_channels_last, {_FLAT}) -> Tensor[]",
+}
+
+
+class _Flat(NamedTuple):
+    """An outline. A window is its size, stride and padding in one list."""
+
+    chain_lengths: list[int]  # of each layer, and then of the tail
+    present: list[bool]  # for each of each unit's `tensors()`
+    eps: list[float]
+    activations: str
+    kernel_sizes: list[int]
+    drop_rates: list[float]
+    pool: list[int]
+    maximum: bool
+    entry: list[int]
+    backend: str
+    dtype: torch.dtype
+    prepend: bool
+    recompute: bool
+    channels_last: bool
+
+    @staticmethod
+    def of(outline: Outline) -> "_Flat":
+        units, options, window = outline.units, outline.options, outline.window
+        return _Flat(
+            [len(chain) for chain in (*outline.layers, outline.tail)],
+            [tensor is not None for unit in units for tensor in unit.tensors()],
+            [unit.norm.eps for unit in units],
+            " ".join([unit.activation.value for unit in units]),
+            [side for unit in units if unit.conv is not None for side in unit.conv.window.size],
+            [0.0 if unit.dropout is None else unit.dropout.rate for unit in units],
+            _listed(window), window is not None and window.maximum,
+            _listed(None if outline.entry is None else outline.entry.window),
+            options.backend, options.dtype, options.prepend, options.recompute, options.channels_last,
+        )  # fmt: skip
+
+    def outline(self, axes: int) -> Outline:
+        present, sides = iter([flag or None for flag in self.present]), iter(self.kernel_sizes)
+        units = []
+        for eps, name, rate in zip(
+            self.eps, self.activations.split(), self.drop_rates, strict=True
+        ):
+            flags: Any = list(itertools.islice(present, 6))
+            *vectors, weight, bias = flags
+            window = weight and Window.keeping_size(list(itertools.islice(sides, axes)))
+            conv, dropout = weight and Convolution(weight, bias, window), Dropout(rate)
+            norm = BatchNorm._make([*vectors, eps])
+            units.append(Unit(norm, Activation(name), conv, dropout if rate else None))
+        rest = iter(units)
+        *layers, tail = [tuple(itertools.islice(rest, length)) for length in self.chain_lengths]
+        options = Options(
+            self.backend, self.dtype, self.prepend, self.recompute, self.channels_last, True
+        )
+        first: Any = _window(self.entry, False)
+        entry = first and Convolution._make([True, None, first])
+        return Outline(tuple(layers), tail, _window(self.pool, self.maximum), options, entry)
+
+
+def _listed(window: Window | None) -> list[int]:
+    return [] if window is None else [*window.size, *window.stride, *window.padding]
+
+
+def _window(listed: list[int], maximum: bool) -> Window | None:
+    axes = len(listed) // 3
+    size, stride, padding = [tuple(listed[at * axes : (at + 1) * axes]) for at in range(3)]
+    return Window(maximum, size, stride, padding) if listed else None
+
+
+def call(outline: Outline, tensors: Sequence[Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
+    """The stage's output and its moments."""
+    return torch.ops.dense_kernels.stage(x, list(tensors), *_Flat.of(outline))
+
+
+def _stage(x: Tensor, tensors: list[Tensor], *flat: Any) -> tuple[Tensor, Tensor]:
+    outline, moments = _Flat(*flat).outline(x.dim() - 2), list[Tensor]()
+    return function.apply(outline, x, tensors, moments.append, _Traced), moments[0]
+
+
+def _stood_in(saved: Saved) -> list[Tensor]:
+    """A list of tensors cannot hold None, so an empty vector stands for it."""
+    return [saved.moments.new_empty(0) if tensor is None else tensor for tensor in saved.flat()]
+
+
+def _saved(flat: Sequence[Tensor]) -> Saved:
+    return Saved.of([None if tensor.dim() == 1 else tensor for tensor in flat])
+
+
+class _Traced:
+    """`passes`, through the operators."""
+
+    @staticmethod
+    def forward(outline: Outline, x: Tensor, tensors: Any, save: bool) -> tuple[Tensor, Saved]:
+        y, *flat = torch.ops.dense_kernels.stage_forward(x, tensors, save, *_Flat.of(outline))
+        saved = _saved(flat)._replace(image=x if outline.entry else None)
+        in_place = outline.reads_in_place(Signature.of(x))
+        return y, saved._replace(buffer=as_matrix(x)) if in_place else saved
+
+    @staticmethod
+    def backward(
+        outline: Outline, signature: Signature, dy: Tensor, tensors: Any, saved: Saved, needed: Any
+    ) -> Tensors:
+        (batch, sizes), channels, dtype, last = signature
+        arguments = dy, tensors, _stood_in(saved), needed, [batch, channels, *sizes], dtype, last
+        found = iter(torch.ops.dense_kernels.stage_backward(*arguments, *_Flat.of(outline)))
+        return [next(found) if flag else None for flag in needed]
+
+
+def _forward(run: Any, x: Tensor, tensors: list[Tensor], save: bool, *flat: Any) -> list[Tensor]:
+    outline = _Flat(*flat).outline(x.dim() - 2)
+    y, saved = passes.forward(outline, x, tensors, save, run)
+    if outline.reads_in_place(Signature.of(x)):  # an operator may not return its input
+        saved = saved._replace(buffer=None)
+    return [y, *_stood_in(saved._replace(image=None))]
+
+
+def _backward(
+    run: Any, dy: Tensor, tensors: list[Tensor], saved: list[Tensor], needed: list[bool],
+    shape: list[int], dtype: torch.dtype, channels_last: bool, *flat: Any,
+) -> list[Tensor]:  # fmt: skip
+    batch, channels, *sizes = shape
+    signature = Signature(Grid(batch, tuple(sizes)), channels, dtype, channels_last)
+    outline = _Flat(*flat).outline(len(sizes))
+    found = passes.backward(outline, signature, dy, tensors, _saved(saved), needed, run)
+    return [gradient for gradient in found if gradient is not None]
+
+
+for _name, _schema in _SCHEMAS.items():
+    torch.library.define(f"dense_kernels::{_name}", _schema, tags=(torch.Tag.needs_exact_strides,))
+torch.library.impl("dense_kernels::stage", "CompositeImplicitAutograd", _stage)
+for _name, _pass in (("forward", _forward), ("backward", _backward)):
+    _name = f"dense_kernels::stage_{_name}"
+    torch.library.impl(_name, "default", functools.partial(_pass, cache.run))
+    torch.library.register_fake(_name, functools.partial(_pass, shapes.run))

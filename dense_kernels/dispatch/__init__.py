@@ -1,0 +1,1 @@
+"""Decides whether a call may be fused, and as which stages."""

@@ -1,0 +1,74 @@
+"""What counts as a dense layer, for `fuse` and for the matcher. It looks at no input and no hook."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ..kernels.protocol import Activation, Window
+from ..torch_internals import is_plain
+from . import obstacles, stock_modules
+from .descriptions import Ineligible, Step
+
+_ACTIVATIONS = {nn.ReLU: Activation.RELU}
+
+
+class UnitModules(NamedTuple):
+    norm: Any
+    activation: Activation
+    skipped: list[Any]  # every module whose call the unit stands for
+    end: int  # the step after it
+    conv: Any = None
+    dropout: Any = None
+
+
+def layer(steps: Sequence[Step]) -> list[UnitModules]:
+    """A norm, an activation and a convolution with any dropout, once or twice."""
+    units = [with_convolution(activated_norm(steps, 0), steps)]
+    if (end := units[0].end) < len(steps) and stock_modules.norm_kind(steps[end]):
+        units.append(with_convolution(activated_norm(steps, end), steps))
+    if (end := units[-1].end) < len(steps):
+        raise Ineligible(f"a layer has a {type(steps[end]).__name__} after its convolutions")
+    return units
+
+
+def activated_norm(steps: Sequence[Any], at: int) -> UnitModules:
+    if at == len(steps) or (kind := stock_modules.norm_kind(steps[at])) is None:
+        raise Ineligible(f"expected a BatchNorm, found {_name(steps[at:])}")
+    norm = steps[at]
+    if kind.activates and type(norm.drop) is not nn.Identity:
+        raise Ineligible(f"a {type(norm).__name__} has dropout inside")
+    after = [norm.act, norm.drop] if kind.activates else list(steps[at + 1 : at + 2])
+    if not after or type(after[0]) not in _ACTIVATIONS:
+        raise Ineligible(f"expected a ReLU, found {_name(after)}")
+    return UnitModules(norm, _ACTIVATIONS[type(after[0])], [norm, *after], at + 2 - kind.activates)
+
+
+def with_convolution(unit: UnitModules, steps: Sequence[Any]) -> UnitModules:
+    rest = list(steps[unit.end : unit.end + 2])
+    if not rest or stock_modules.class_of(rest[0]) not in stock_modules.CONVS:
+        raise Ineligible(f"expected a convolution, found {_name(rest)}")
+    conv = rest[0]
+    plain = type(conv) in stock_modules.CONVS and is_plain(weight := conv.weight)
+    window = window_of(weight.shape[2:] if plain else conv.kernel_size)
+    if conv.stride != window.stride or conv.dilation != window.stride or conv.groups != 1:
+        raise Ineligible("a convolution is strided, dilated or grouped")
+    if (conv.padding != "same" and conv.padding != window.padding) or conv.padding_mode != "zeros":
+        raise Ineligible("a convolution is not padded with zeros to keep the size")
+    taken = rest if len(rest) > 1 and type(rest[1]) in stock_modules.DROPOUTS else rest[:1]
+    dropout = taken[1] if len(taken) > 1 else None
+    skipped, end = [*unit.skipped, *taken], unit.end + len(taken)
+    return UnitModules(unit.norm, unit.activation, skipped, end, conv, dropout)
+
+
+def window_of(sides: Sequence[int]) -> Window:
+    if any([side != 1 and side != 3 for side in sides]):  # noqa: C419
+        raise Ineligible(f"a convolution's kernel is {'x'.join([str(side) for side in sides])}")
+    return Window.keeping_size(sides)
+
+
+def _name(steps: Sequence[Step]) -> str:
+    if not steps:
+        return "nothing"
+    found = obstacles.observer(steps[0])
+    return type(steps[0]).__name__ + (f" that {found}" if found else "")

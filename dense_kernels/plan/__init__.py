@@ -1,0 +1,1 @@
+"""A pass's kernel calls, written down once and run again."""

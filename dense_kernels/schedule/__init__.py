@@ -1,0 +1,1 @@
+"""The algorithm, once for every backend."""
