@@ -108,14 +108,14 @@ def test_the_step_after_an_interruption_works(error, calls, earlier_steps, monke
     dk.plan.cache._programs.clear()
     for _ in range(earlier_steps):
         state_after_step(copy.deepcopy(model), x)
-    run = cpu._run_program
+    run = cpu._library().dk_run
 
     def failing(*arguments):
         if next(countdown, None) == 0:
             raise error
-        run(*arguments)
+        return run(*arguments)
 
-    monkeypatch.setattr(cpu, "_run_program", failing)
+    monkeypatch.setattr(cpu._library(), "dk_run", failing)
     with pytest.raises(error):
         state_after_step(model, x)
     for _ in range(2):
@@ -124,7 +124,7 @@ def test_the_step_after_an_interruption_works(error, calls, earlier_steps, monke
 
 
 @torch.no_grad()
-def test_pytorchs_profiler_sees_a_pass_that_is_played_back():
+def test_pytorchs_profiler_sees_a_pass_from_a_kept_program():
     model, x = twins()[0].eval(), images()
     for _ in range(3):
         model(x)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..kernels.protocol import Grid
 from ..schedule.stage import Outline, Signature, Stage
 from . import custom_ops, function, running_stats
 from .running_stats import Running, Updates
@@ -24,18 +25,26 @@ class Call(NamedTuple):
     @staticmethod
     def of(stage: Stage, x: Signature, buffers: Sequence[Running | None]) -> "Call":
         grid, channels, _, _ = stage.first_columns(x)
-        reads, pixels = stage.columns(channels).reads, math.prod(grid.sizes)
+        reads = stage.columns(channels).reads
         tracked = [(reads[at], entry) for at, entry in enumerate(buffers) if entry is not None]
-        updates = Updates.of(tracked, grid.pixels if stage.options.group is None else None)
+        call = Call(stage.outline(), stage.tensors(), Updates.of(tracked), [])
+        return call.resized(stage, grid)
+
+    def resized(self, stage: Stage, grid: Grid) -> "Call":
+        """For a buffer of that grid. `stage` is its own, but for a global pool's window."""
+        batch, pixels = grid.batch, math.prod(grid.sizes)
         masks = [
-            (
-                (grid.batch, 1 if unit.dropout.by_channel else pixels, unit.outputs),
-                unit.dropout.rate,
-            )
+            ((batch, 1 if unit.dropout.by_channel else pixels, unit.outputs), unit.dropout.rate)
             for unit in stage.units
             if unit.dropout is not None
         ]
-        return Call(stage.outline(), stage.tensors(), updates, masks)
+        updates = self.updates._replace(pixels=grid.pixels if stage.options.group is None else None)
+        return Call(self.outline._replace(window=stage.window), self.tensors, updates, masks)
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether it draws, updates and exchanges nothing."""
+        return not (self.masks or self.updates.spans or self.outline.options.group)
 
     def mapped(self, function: Callable[[Any], Any]) -> "Call":
         outline, tensors, updates, masks = self

@@ -1,5 +1,6 @@
 """A stage as one node of the autograd graph, with or without `torch.compile`."""
 
+import operator
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from ..schedule.buffers import Saved
 from ..schedule.stage import Outline, Signature
 from . import double_backward
 
+_FORM = operator.attrgetter("shape", "dtype", "device")
 _local = threading.local()
 
 
@@ -45,7 +47,7 @@ def tensors_being_saved() -> Sequence[Tensor]:
 
 
 def _describe(tensors: Tensors) -> list[object]:
-    return [t if t is None else (t.shape, t.dtype, t.device) for t in tensors]
+    return list(map(_FORM, [tensor for tensor in tensors if tensor is not None]))
 
 
 class _StageFunction(torch.autograd.Function):

@@ -31,7 +31,7 @@ class Updates(NamedTuple):
     together: bool  # they have one momentum and one dtype, and share no buffer
 
     @staticmethod
-    def of(tracked: Sequence[tuple[Span, Running]], pixels: int | None) -> "Updates":
+    def of(tracked: Sequence[tuple[Span, Running]]) -> "Updates":
         entries = [entry for _, entry in tracked]
         means, variances = [e.mean for e in entries], [e.var for e in entries]
         counters, momenta = [e.batches for e in entries], [e.momentum for e in entries]
@@ -45,7 +45,7 @@ class Updates(NamedTuple):
                 and len(set(map(id, buffers))) == len(buffers)
             )
         return Updates(
-            [span for span, _ in tracked], momenta, means, variances, counters, pixels, together
+            [span for span, _ in tracked], momenta, means, variances, counters, None, together
         )
 
     def mapped(self, function: Callable[[Any], Any]) -> "Updates":

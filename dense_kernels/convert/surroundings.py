@@ -1,6 +1,7 @@
 """State outside a module's own attributes that its `forward` has read, as it was then."""
 
 import types
+from array import array
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +19,7 @@ class Surroundings:
         self.attributes: list[tuple[object, str, object]] = []
         self._variables: list[tuple[Callable[[], object], object]] = []
         self._collections: list[tuple[Any, list[object]]] = []
-        self._classes: list[tuple[type, tuple[int, ...]]] = []
+        self._classes: list[tuple[type, bytes]] = []
         self._members: list[object] = []  # alive, so that no other object takes an address
 
     def add_variable(self, cell: types.CellType) -> object:
@@ -92,5 +93,7 @@ def _items(collection: Any) -> list[object]:
 
 
 @constant_when_compiled
-def _addresses(cls: type) -> tuple[int, ...]:
-    return tuple([id(member) for name, member in vars(cls).items() if name not in _CLASS_CACHES])
+def _addresses(cls: type) -> bytes:
+    """As bytes, which every version of `torch.compile` can compare."""
+    members = [member for name, member in vars(cls).items() if name not in _CLASS_CACHES]
+    return array("Q", map(id, members)).tobytes()

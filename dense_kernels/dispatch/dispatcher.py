@@ -1,5 +1,7 @@
 """Runs a module's steps, as fused stages wherever they are eligible and one by one elsewhere."""
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -25,7 +27,7 @@ from . import (
 )
 from .descriptions import Composite, Dense, Described, Ineligible, Step
 from .layouts import Layout
-from .matcher import Match, Matcher
+from .matcher import MAX_PIXELS, Match, Matcher
 
 _LONGEST_TAIL = 5  # BN, ReLU, convolution, dropout, pool
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -35,20 +37,15 @@ class _Run(NamedTuple):
     """Consecutive stages, which hand each other channels-last features."""
 
     calls: list[Call]
-    length: int  # how many steps they cover
-    blocks: list[int]  # which of those are dense blocks
+    blocks: list[int]  # which steps are dense blocks
     channels_last: bool  # stock's output is
     layout: Layout  # how that counts for the next step
-    inference: passes.Inference | None  # unless a stage drops out or updates statistics
+    given: tuple[Signature, Layout]  # the input that it is fitted to
+    ends: list[int]  # how many steps are covered after each stage
     validated: bool = False  # the input is known to pass through all later steps too
 
     def mapped(self, function: Callable[[Any], Any]) -> "_Run":
-        inference = self.inference and passes.Inference(
-            self.inference.outlines, function(self.inference.tensors)
-        )
-        return self._replace(
-            calls=[call.mapped(function) for call in self.calls], inference=inference
-        )
+        return self._replace(calls=[call.mapped(function) for call in self.calls])
 
     @property
     def backend(self) -> str:
@@ -132,7 +129,7 @@ def _run_steps(owner: nn.Module, steps: Sequence[Step], x: Tensor) -> Tensor:
         if at == 0 and not torch.compiler.is_compiling() and not (run and run.validated):
             _validate(steps, x)
         if run is not None:
-            at += run.length
+            at += run.ends[-1]
             owed = run.layout if not run.channels_last and _may_fuse(steps[at:]) else None
             x = _execute(run, x, run.channels_last or owed is not None)
             continue
@@ -218,22 +215,44 @@ def _read(owner: nn.Module, steps: Sequence[Step], at: int, x: Tensor, layout: L
     enters = type(steps[0]) in stock_modules.CONVS
     if torch.compiler.is_compiling():
         match, blocks, _ = _read_stage(steps, x)
-        last, layout = layouts.after(match.stage, Signature.of(x), layout, x.is_cpu)
-        return _Run([match.call], match.length, blocks, last, layout, None)
+        last, after = layouts.after(match.stage, Signature.of(x), layout, x.is_cpu)
+        return _Run([match.call], blocks, last, after, (Signature.of(x), layout), [match.length])
     differentiated = enters and x.requires_grad and torch.is_grad_enabled()
-    form = x.shape, x.dtype, x.device, layout
+    form = x.dim(), x.shape[1:2], x.dtype, x.device
     context = form, dtype, backend, differentiated, len(steps), patches.generation
-    first = at == 0 and steps[0] is not owner
-    return match_cache.remembered(
-        owner, at, steps, context, lambda: _read_run(steps, x, layout, first)
-    )
+    read = functools.partial(_read_run, steps, x, layout, at == 0 and steps[0] is not owner)
+    refit = functools.partial(_refitted, steps, x, layout)
+    return match_cache.remembered(owner, at, steps, context, read, refit)
+
+
+def _refitted(steps: Sequence[Step], features: Tensor, layout: Layout, run: _Run) -> _Run | None:
+    """The same stages for another batch or image size, unless that is an extreme one."""
+    x, calls = Signature.of(features), []
+    if (given := (x, layout)) == run.given:
+        return run
+    if run.validated:
+        _validate(steps, features)
+    for call, end in zip(run.calls, run.ends, strict=True):
+        stage = call.outline.filled(call.tensors)
+        grid = stage.first_columns(x).grid
+        if stage.window is not None:
+            stage = stage._replace(window=stock_modules.window_of(steps[end - 1], grid.sizes))
+        least = 1 + any(unit.batch_statistics for unit in stage.units)
+        if (
+            min(*grid.sizes, *stage.output(x).grid.sizes) < 1
+            or not least <= grid.pixels < MAX_PIXELS
+        ):
+            return None
+        calls.append(call.resized(stage, grid))
+        (last, layout), x = layouts.after(stage, x, layout, features.is_cpu), stage.output(x)
+    return _Run(calls, run.blocks, last, layout, given, run.ends, run.validated)
 
 
 def _read_run(steps: Sequence[Step], x: Tensor, layout: Layout, first: bool) -> tuple[_Run, int]:
     """Also how many steps it has looked at. A model's `first` run has the caller's own input."""
     checked = _validate(steps, x) if first else 0
     match, blocks, reach = _read_stage(steps, x)
-    calls, length = [match.call], match.length
+    calls, ends, given = [match.call], [length := match.length], (Signature.of(x), layout)
     # A run keeps its input alive, and a stem's is the largest tensor of all.
     while True:
         last, layout = layouts.after(match.stage, Signature.of(x), layout, x.is_cpu)
@@ -248,12 +267,8 @@ def _read_run(steps: Sequence[Step], x: Tensor, layout: Layout, first: bool) -> 
         calls.append(match.call)
         blocks += [length + block for block in more]
         reach, length = max(reach, length + seen), length + match.length
-    inference = None
-    if not any(call.masks or call.updates.spans or call.outline.options.group for call in calls):
-        outlines = [call.outline.laid_out(channels_last=True) for call in calls]
-        tensors = [tensor for call in calls for tensor in call.tensors]
-        inference = passes.Inference(outlines, tensors)
-    return _Run(calls, length, blocks, last, layout, inference, first and checked <= reach), reach
+        ends.append(length)
+    return _Run(calls, blocks, last, layout, given, ends, first and checked <= reach), reach
 
 
 def _read_stage(steps: Sequence[Any], x: Tensor) -> tuple[Match, list[int], int]:
@@ -287,8 +302,10 @@ def _execute(run: _Run, x: Tensor, channels_last: bool) -> Tensor:
     first = run.calls[0].outline
     if first.entry is not None:  # as stock does: under autocast, backward reads a copy
         x = x.to(first.options.dtype)
-    if run.inference is not None and not is_differentiated(x, run.inference.tensors):
-        return passes.infer(run.inference, x, channels_last)
+    if all([call.is_pure for call in run.calls]) and not torch.compiler.is_compiling():  # noqa: C419
+        flat = list(itertools.chain(*[call.tensors for call in run.calls]))
+        if not is_differentiated(x, flat):
+            return passes.infer([call.outline for call in run.calls], x, flat, channels_last)
     for index, call in enumerate(run.calls, 1):
         x = call.run(x, channels_last or index < len(run.calls))
     return x

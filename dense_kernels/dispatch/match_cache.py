@@ -69,13 +69,13 @@ class _Watch:
         ]
 
     def tensors(self, steps: Sequence[Step]) -> list[Any] | None:
-        """The steps' tensors, unless anything has changed."""
+        """The steps' tensors and then None, unless anything has changed."""
         if not (self._snapshot.holds() and self._current(steps) == self._objects):
             return None
         if not all(ref()._surroundings_hold() for ref in self._described):  # type: ignore[union-attr,operator]
             return None
         tensors = self._tensors()
-        return tensors if self._same_forms(*tensors) else None
+        return [*tensors, None] if self._same_forms(*tensors) else None
 
 
 def _forgetting(memo: "weakref.ref[_Memo]") -> Callable[[object], None]:
@@ -107,31 +107,31 @@ def remembered(
     steps: Sequence[Step],
     context: Hashable,
     read: Callable[[], tuple[Result, int]],
+    refit: Callable[[Result], Result | None],
 ) -> Result:
     """The result of `read`, which may depend on `context` and on as many of `steps` as it says.
 
-    `owner` keeps one for each `at`.
+    `owner` keeps one for each `at`. `refit` adapts that to the input's size, if it can.
     """
     if native.library("cpu").handle is None:
         return read()[0]
     if (memo := vars(owner).get(ATTRIBUTE)) is None:
         memo = vars(owner)[ATTRIBUTE] = _Memo()
-    last = memo.get(at)
-    tensors = None if last is None else last.watch.tensors(steps)
-    if last is not None and tensors is not None and last.context == context:
-        tensors.append(None)
+    last, result = memo.get(at), None
+    watch = last and last.watch
+    tensors: Any = watch and watch.tensors(steps)
+    if last and tensors is not None and last.context == context:
         found: Result = last.result.mapped(lambda getter: getter(tensors)[:-2])
-        return found
-    memo.pop(at, None)
-    result, reach = read()
-    # The watch outlasts images of a new size in each call.
-    watch = (
-        last.watch
-        if last and tensors is not None and last.watch.reach == reach
-        else _watch(memo, steps[:reach])
-    )
-    if watch is not None and (tensors := watch.tensors(steps)) is not None:
-        numbers = {id(tensor): number for number, tensor in enumerate([*tensors, None])}
+        if (result := refit(found)) is found:
+            return found
+    if result is None:
+        memo.pop(at, None)
+        result, reach = read()
+        if not (watch and tensors is not None and watch.reach == reach):
+            watch = _watch(memo, steps[:reach])
+            tensors = watch and watch.tensors(steps)
+    if watch and tensors is not None:
+        numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
 
         def getter(some: Sequence[Tensor | None]) -> Any:  # it takes two items to be given a tuple
             return operator.itemgetter(*[numbers[id(tensor)] for tensor in some], 0, 0)

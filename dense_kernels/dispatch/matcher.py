@@ -20,7 +20,7 @@ from .descriptions import Ineligible, Layers, Step
 from .obstacles import is_observed, require_unobserved
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_MAX_PIXELS = 2**30  # row numbers, and sums of two, are 32-bit on a GPU
+MAX_PIXELS = 2**30  # row numbers, and sums of two, are 32-bit on a GPU
 _MAX_WINDOW = 256  # a maximum's place is kept in a byte
 _MAX_ENTRY_CHANNELS, _MAX_ENTRY_TERMS = 8, 2048  # keeps a chunk of unfolded windows in the cache
 
@@ -147,8 +147,8 @@ class Matcher:
             raise Ineligible(f"the input is {x.dtype} and the convolutions run in {self.dtype}")
         if x.numel() == 0 and group is None:
             raise Ineligible("the input is empty")
-        if self.grid.pixels >= _MAX_PIXELS:
-            raise Ineligible(f"the batch has {_MAX_PIXELS} pixels or more")
+        if self.grid.pixels >= MAX_PIXELS:
+            raise Ineligible(f"the batch has {MAX_PIXELS} pixels or more")
         # A rank with an empty batch must still take part in every exchange.
         backend, reason = kernels.choose(self.device, self.dtype)
         if backend == "stock" and not recompute:

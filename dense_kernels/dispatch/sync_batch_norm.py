@@ -56,7 +56,7 @@ class _Normalise(torch.autograd.Function):
                 norm.running_mean, norm.running_var, norm.num_batches_tracked, norm.momentum
             )
             table = torch.cat([torch.stack([mean, var]), ctx.count.expand(2, 1)], 1)
-            running_stats.update(Updates.of([(Span(0, len(mean)), own)], None), table)
+            running_stats.update(Updates.of([(Span(0, len(mean)), own)]), table)
         centred, rstd = x - mean, (var + norm.eps).rsqrt()
         ctx.save_for_backward(centred, rstd, gamma)
         return centred * (gamma * rstd) + beta

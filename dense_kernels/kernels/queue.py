@@ -71,7 +71,7 @@ def allocate(
     shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> Tensor:
     tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-    large = type(tensor) is Tensor and tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE
+    large = type(tensor) is Tensor and tensor.nbytes >= 2 * _HUGE_PAGE and tensor.is_cpu
     if large and (library := native.library("cpu").handle):
         library.dk_prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor

@@ -21,9 +21,9 @@ from .builder import Plan, Writer
 from .program import Program
 
 Work = Callable[[Kernels, list[Any]], Tensors]
-_MOST_KEYS, _MOST_ALIKE = 256, 8
+_MOST_BUCKETS, _MOST_ALIKE = 256, 16
 
-_programs: OrderedDict[Hashable, deque[tuple[Callable[..., bool], Program]]] = OrderedDict()
+_programs: OrderedDict[Hashable, deque[tuple[object, Callable[..., bool], Program]]] = OrderedDict()
 _lock = locks.fork_safe()
 _observers: list[Callable[[Plan], object]] = []
 
@@ -46,7 +46,7 @@ def run(options: Options, key: Hashable, tensors: list[Any], work: Work) -> Tens
     for tensor in () if all(addresses) else inputs:
         if tensor.numel() and not tensor.data_ptr():
             raise RuntimeError(f"a tensor of shape {tuple(tensor.shape)} has no memory behind it")
-    key = key, inputs[0].shape, bytes([address & 15 for address in addresses])
+    key = key, bytes([address & 15 for address in addresses])
     with devices.current(inputs[0].device):
         try:
             program = _program(options, key, tensors, inputs, work)
@@ -63,11 +63,11 @@ def _program(
 ) -> Program:
     plan = Plan(inputs[0].device)
     backend = kernels.backend(options.backend, plan, options.dtype)
-    key = key, options.dtype, backend.settings
+    # The key is compared, as it is too deep to hash on each call.
+    bucket = inputs[0].shape, len(inputs), options, backend.settings
     with _lock:
-        for same_forms, program in () if _observers else _programs.get(key, ()):
-            if same_forms(*inputs):
-                _programs.move_to_end(key)
+        for known, same_forms, program in () if _observers else _programs.get(bucket, ()):
+            if known == key and same_forms(*inputs):
                 return program
     writer: Any = Writer(plan, backend)
     outputs = work(writer, [tensor if tensor is None else plan.input(tensor) for tensor in tensors])
@@ -77,8 +77,8 @@ def _program(
     # A process group must be free to end. In a graph's capture, new kernels are passed over.
     if not (_observers or options.group is not None or devices.is_capturing(plan.device)):
         with _lock:
-            alike = _programs.setdefault(key, deque(maxlen=_MOST_ALIKE))
-            alike.appendleft((torch_internals.same_forms(inputs), program))
-            if len(_programs) > _MOST_KEYS:
+            alike = _programs.setdefault(bucket, deque(maxlen=_MOST_ALIKE))
+            alike.appendleft((key, torch_internals.same_forms(inputs), program))
+            if len(_programs) > _MOST_BUCKETS:
                 _programs.popitem(last=False)
     return program

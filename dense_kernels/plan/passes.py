@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -58,17 +58,12 @@ def backward(
     return gradients
 
 
-class Inference(NamedTuple):
-    """Consecutive stages that save nothing."""
-
-    outlines: list[Outline]
-    tensors: Sequence[Tensor]  # of each stage in turn
-
-
-def infer(inference: Inference, x: Tensor, channels_last: bool) -> Tensor:
-    """Runs the stages as one pass."""
-    (*inner, last), tensors = inference
-    outlines = (*inner, last.laid_out(channels_last))
+def infer(
+    stages: Sequence[Outline], x: Tensor, tensors: Sequence[Tensor], channels_last: bool
+) -> Tensor:
+    """Runs consecutive stages that save nothing, as one pass."""
+    *inner, last = stages
+    outlines = (*[each.laid_out(True) for each in inner], last.laid_out(channels_last))
 
     def work(kernels: Kernels, given: list[Any]) -> Tensors:
         y, rest = given[0], iter(given[1:])

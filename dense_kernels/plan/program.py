@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -35,11 +35,11 @@ class Program:
     into one function."""
 
     def __init__(self, plan: Plan, inputs: int, outputs: Sequence[Any]) -> None:
-        self.roots, self.outputs, self.inputs = plan.slots, outputs, inputs
+        self.outputs, self.inputs, self.slots = outputs, inputs, len(plan.slots) + 1
         kept = {symbol.slot for symbol in _symbols(outputs)}
         # With small results allocated first, the calls around them can be joined.
         instructions = sorted(plan.instructions, key=lambda each: not _is_early(each, kept))
-        self.calls = calls = [_call(each, plan.device) for each in instructions]
+        calls = [_call(each, plan.device) for each in instructions]
         seen = {
             symbol.slot: index
             for index, call in enumerate(calls)
@@ -49,9 +49,10 @@ class Program:
         last = {call.result: index for index, call in enumerate(calls) if call.result is not None}
         last |= {slot: index for index, call in enumerate(calls) for _, slot in call.addresses}
         last |= {slot: max(index, last.get(slot, 0)) for slot, index in seen.items()}
-        pooled, size = _pool(instructions, last, kept | seen.keys())
+        self.roots = {slot: plan.slots[slot] for slot in (*kept, *seen)}
+        pooled, size = _pool(instructions, last, self.roots)
         if pooled:
-            pool = len(self.roots)
+            pool = len(plan.slots)
             last[pool] = max(map(last.pop, pooled))
             for call in calls:
                 for place, slot in call.addresses:
@@ -65,7 +66,7 @@ class Program:
         self.calls = list(_join([call for call in calls if call.result not in pooled]))
 
     def run(self, inputs: list[Tensor], addresses: list[int]) -> list[Tensor | None]:
-        spare = len(self.roots) + 1 - self.inputs
+        spare = self.slots - self.inputs
         slots: list[Any] = inputs + [None] * spare
         starts = array("q", addresses + [0] * spare)
         for call in self.calls:
@@ -127,7 +128,7 @@ def _call(instruction: Instruction, device: torch.device) -> _Call:
 
 
 def _pool(
-    instructions: list[Instruction], last: dict[int, int], seen: set[int]
+    instructions: list[Instruction], last: dict[int, int], seen: Container[int]
 ) -> tuple[dict[int, int], int]:
     """Offsets in one block for the temporaries that only kernels see, if it is small; its size."""
     live: list[tuple[int, int, int]] = []  # first byte, end, slot

@@ -76,6 +76,14 @@ def _within_free_memory(device: str) -> Iterator[None]:
         process.rlimit(psutil.RLIMIT_DATA, limits)
 
 
+def _workload(
+    model: str, batch: int, size: str | None, dims: int | None, channels: int, precision: str,
+    device: str | None, mode: str = "train",
+) -> Workload:  # fmt: skip
+    sizes, place = catalog.parse_size(size, dims, model), str(catalog.find_device(device))
+    return Workload(model, batch, sizes, channels, precision, place, mode)
+
+
 def _prepare(out: Path | None) -> None:
     """Fails now, rather than after the work."""
     if out is not None:
@@ -109,15 +117,7 @@ def bench_command(
     if compare is not None:
         Console().print(tables.comparison_table(*map(bench.read, compare)))
         return
-    work = Workload(
-        model,
-        batch,
-        catalog.parse_size(size, dims, model),
-        channels,
-        precision,
-        str(catalog.find_device(device)),
-        mode,
-    )
+    work = _workload(model, batch, size, dims, channels, precision, device, mode)
     names = contestants.lineup(work, peers)
     _prepare(out)
     with _announcing() as announce, _within_free_memory(work.device):
@@ -147,14 +147,7 @@ def memory_command(
     out: Out = None,
 ) -> None:
     """Where a training step's memory goes."""
-    work = Workload(
-        model,
-        batch,
-        catalog.parse_size(size, dims, model),
-        channels,
-        precision,
-        str(catalog.find_device(device)),
-    )
+    work = _workload(model, batch, size, dims, channels, precision, device)
     budget_bytes = None if budget is None else memory.parse_bytes(budget)
     _prepare(out)
     with _announcing() as announce, _within_free_memory(work.device):
@@ -233,9 +226,8 @@ def explain_command(
     device: Device = None,
 ) -> None:
     """Which path each dense block takes in training, and why."""
-    sizes, place = catalog.parse_size(size, dims, model), str(catalog.find_device(device))
-    work = Workload(model, batch, sizes, channels, precision, place)
-    with work.dtypes.autocast(place):
+    work = _workload(model, batch, size, dims, channels, precision, device)
+    with work.dtypes.autocast(work.device):
         print(dk.explain(work.place(work.build()), work.input()))
 
 

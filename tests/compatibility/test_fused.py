@@ -257,7 +257,9 @@ def test_hooks_on_a_block_a_transition_norm5_or_features(same_as_stock, target):
 def test_grad_cam(same_as_stock, cam, target):
     def use(model, x):
         maps = cam(model, [model.get_submodule(target)])
-        assert isinstance(model.features.denseblock1, dk.structure.Dense) == is_fused(model, x)
+        assert isinstance(model.features.denseblock1, dk.dispatch.descriptions.Dense) == is_fused(
+            model, x
+        )
         return torch.tensor(maps(x[:1], None))
 
     same_as_stock(use, float64=False)

@@ -120,3 +120,18 @@ def test_no_cache_keeps_replaced_weights_alive(kind):
     tensors = [weakref.ref(tensor) for tensor in (*model.parameters(), *model.buffers())]
     model.to("meta")
     assert not any(tensor() is not None for tensor in tensors)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_other_sizes_and_layouts_need_no_new_reading(training, monkeypatch):
+    model, readings, read = twins(drop_rate=0.2)[0].train(training), [], dispatcher._read_run
+    monkeypatch.setattr(dispatcher, "_read_run", lambda *args: readings.append(1) or read(*args))
+    for shape in ((2, 3, 20, 24), (3, 3, 31, 18), (2, 40, 22, 3)):
+        x, results = torch.randn(shape).movedim(shape.index(3, 1), 1), []
+        for each in (copy.deepcopy(model), model):
+            torch.manual_seed(0)
+            results.append((each(x), each.state_dict()))
+        torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert len(readings) == 3 + 1
+    with pytest.raises(dk.InputError, match="too small"):
+        model(torch.randn(2, 3, 2, 2))

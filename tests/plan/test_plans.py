@@ -62,7 +62,7 @@ def test_inference_runs_all_stages_from_one_program(device, last, monkeypatch):
     cache._programs.clear()
     expected = infer(1)
     infer(2)
-    (((_, only),),) = cache._programs.values()
+    (((*_, only),),) = cache._programs.values()
     assert dk.backend_for(device)[0] != "cpu" or sum(call.joined for call in only.calls) == 1
     monkeypatch.setattr("dense_kernels.schedule.buffers.Pass.__init__", None)
     assert torch.equal(found := infer(1), expected) and found.stride() == expected.stride()
