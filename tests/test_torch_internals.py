@@ -22,7 +22,7 @@ for name in sys.argv[1:]:
     with warnings.catch_warnings(record=True) as caught, mock.patch.dict(sys.modules):
         warnings.simplefilter("always")
         with (
-            mock.patch.object(operator, "attrgetter", lambda path: real(path + "?" * (path == name))),
+            mock.patch.object(operator, "attrgetter", lambda *p: real(*[n + "?" * (n == name) for n in p])),
             mock.patch.multiple(torch.library, define=mock.DEFAULT, impl=mock.DEFAULT,
                                 register_fake=mock.DEFAULT),
         ):

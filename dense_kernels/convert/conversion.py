@@ -65,7 +65,8 @@ class Conversion:
         self, module: nn.Module, ignored: tuple[str, ...]
     ) -> Iterator[tuple[str, object]]:
         for store in (module.__dict__, module._parameters, module._buffers):
-            for name in store if self._names is None else self._names:
+            # torch 2.11 compiles a loop over `keys()`, and not over the dictionary.
+            for name in store.keys() if self._names is None else self._names:
                 if name in store and name not in MODULE_STATE and name not in ignored:
                     yield name, Tensor if isinstance(store[name], Tensor) else store[name]
 

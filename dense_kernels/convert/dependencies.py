@@ -210,7 +210,7 @@ class Dependencies:
         if name in state and name not in MODULE_STATE:
             self._visit(state[name], name)
 
-    def _read_entry(self, namespace: dict[str, Any], name: str) -> None:
+    def _read_entry(self, namespace: Any, name: str) -> None:
         if self._is_new((id(namespace), name), namespace):
             self.surroundings.entries.append(
                 (namespace, name, value := namespace.get(name, ABSENT))
@@ -229,7 +229,7 @@ class Dependencies:
             return
         member = vars(cls)[name]
         if not hasattr(type(member), "__get__"):
-            self._read_attribute(cls, name, name)
+            self._read_entry(vars(cls), name)  # torch 2.11 would not guard a getattr on a class
         elif isinstance(member, staticmethod):
             self._visit(member.__func__, name)
         elif _is_python(type(member)):

@@ -185,7 +185,7 @@ class Stage(NamedTuple):
                 growth = growths[index]
                 writes.append(Span(filled.start - growth if prepend else filled.width, growth))
                 filled = Span(writes[-1].start if prepend else 0, filled.width + growth)
-        total += self.options.group is not None
+        total += int(self.options.group is not None)
         return Columns(width, total, first, reads, writes)
 
     def mask_of(self, index: int) -> Tensor:

@@ -306,3 +306,22 @@ def test_whole_models_pickled_by_the_first_release_still_open():
     for model in stored["models"]:
         assert is_fused(model, stored["x"])
         torch.testing.assert_close(model(stored["x"]), stored["y"])
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"dilation": 2, "padding": 2}, "dilated"),
+        ({"groups": 2, "padding": 1}, "grouped"),
+        ({"kernel_size": 5, "padding": 2}, "kernel is 5x5"),
+        ({"padding": 1, "padding_mode": "reflect"}, "not padded with zeros"),
+    ],
+)
+def test_fuse_refuses_a_layer_for_the_reason_that_the_matcher_gives(options, reason):
+    stock, built = torchvision.models.densenet._DenseBlock(2, 4, 2, 4, 0), dk.DenseBlock(2, 4, 2, 4)
+    for block in (stock, built):
+        block.denselayer2.conv2 = nn.Conv2d(8, 4, **{"kernel_size": 3} | options)
+    with pytest.warns(UserWarning, match="converted nothing"):
+        dk.fuse(stock)
+    for block in (stock, built):
+        assert reason in dk.explain(block, torch.randn(2, 4, 6, 6))[0].reason
