@@ -105,6 +105,20 @@ struct ExportCall {
   Features features;  // pixel_stride is 1
 };
 
+// What a convolution's call is for. Only the first follows the pointers to x and out.
+enum Purpose : Index {
+  kConvolve,
+  kMeasurePacked,  // returns the bytes of `packed`, plus a number under 64 that names their layout
+  kPack,           // fills `packed`
+  kCountBusiest,   // returns the busiest thread's share of the work, in millionths
+};
+
+// A norm's table and then the weights, in the form in which the products read them.
+struct Packed {
+  float* data;
+  Index bytes;
+};
+
 struct ConvCall {
   Host host;
   Index bfloat16_operands;
@@ -115,6 +129,8 @@ struct ConvCall {
   Matrix out;
   Moments moments;
   Index after_bottleneck;
+  Packed packed;  // null data: the call packs for itself
+  Purpose purpose;
 };
 
 struct ConvBackwardCall {

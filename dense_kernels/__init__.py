@@ -2,6 +2,7 @@
 
 from .concat_buffer import ConcatBuffer
 from .convert.explaining import explain
+from .convert.freezing import freeze
 from .convert.fusing import fuse, unfuse
 from .errors import BackendWarning, CheckpointError, InputError, SlowPathWarning
 from .functional import bn_relu_conv
@@ -41,6 +42,7 @@ __all__ = [
     "densenet264",
     "densenet_cifar",
     "explain",
+    "freeze",
     "fuse",
     "load_weights",
     "profile_memory",

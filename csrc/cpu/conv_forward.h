@@ -4,7 +4,7 @@
 // each panel of packed weights, and stores the result while it is still in the cache.
 #pragma once
 
-#include "norm.h"
+#include "forward_tasks.h"
 #include "im2col.h"
 #include "schemes.h"
 
@@ -12,13 +12,17 @@ namespace dk {
 namespace {
 
 template <class Scheme>
-class ConvForward {
+class ConvForward : public ForwardTasks<ConvForward<Scheme>> {
+  using Base = ForwardTasks<ConvForward>;
+  using Base::call_, Base::inputs_, Base::outputs_, Base::prepacked_, Base::spread_;
+  friend Base;
   using Operands = typename Scheme::Operands;
   using Element = typename Operands::Element;
   using Staged = typename Scheme::Staged;
   static constexpr bool kDirect = Scheme::kPositions == 1;
   static constexpr Index kPositions = Scheme::kPositions, kChunk = Scheme::kChunk,
                          kPack = Operands::kPack;
+  static constexpr Index kLayout = kPositions;
   static constexpr Index kStagedPack = sizeof(float) / sizeof(Staged);
   // Winograd transforms this many channels at a time.
   static constexpr Index kBlock = 128, kBlockStride = scratch_stride(kBlock / kPack);
@@ -29,17 +33,14 @@ class ConvForward {
   static constexpr Index kMostPrivate = 1 << 17;
 
   struct Scratch {
-    Activation activation;
     Ring ring;
     Patches<Staged> patches;
     const float** table;
     Index *places, *pixels;
     float *transformed, *products, *tile, *packed;
-    bool prepared = false;
 
     Scratch(Arena& arena, const ConvForward& conv)
-        : activation(arena, conv.call_.norm, conv.inputs_),
-          ring(arena, conv.scheme_.ring_rows(),
+        : ring(arena, conv.scheme_.ring_rows(),
                ceil_div(conv.inputs_ + (conv.image_ ? Patches<Staged>::kSpill : 0), kStagedPack)),
           patches(arena, conv.image_, conv.call_.grid),
           table(arena.take<const float*>(conv.scheme_.segments * kChunk * Scheme::kPatch)),
@@ -52,34 +53,19 @@ class ConvForward {
           packed(conv.private_ ? arena.take<float>(conv.packed_floats()) : conv.packed_) {}
   };
 
- public:
-  // What `run` returns if the scheme may have spread an infinity or a NaN.
-  static constexpr Index kSpread = -1;
-
-  static Index run(const ConvCall& call, const Image* image) {
-    Arena arena(call.host);
-    ConvForward conv(arena, call, image);
-    if (!arena.fits()) return arena.used();
-    conv.compute();
-    return conv.spread_ ? kSpread : 0;
-  }
-
- private:
   ConvForward(Arena& arena, const ConvCall& call, const Image* image)
-      : call_(call),
+      : Base(call),
         image_(image),
         scheme_(call.grid, call.weight),
-        inputs_(call.x.columns),
-        outputs_(call.out.columns),
         padded_(round_up(outputs_, kLanes)),
         words_(ceil_div(inputs_, kPack)),
-        split_(Split(call.host.threads, scheme_.items, ceil_div(outputs_, kPanel), 0.15, 48)
+        split_(Split(call.host.threads, scheme_.items, ceil_div(outputs_, kPanel), 0.15,
+                     prepacked_ ? 4 : 48, prepacked_ ? 1 : 4)
                    .balanced(scheme_.worth_a_task(192))),
-        private_(split_.panel_groups == 1 && packed_floats() <= kMostPrivate),
-        packed_(arena.take<float>(private_ ? 0 : packed_floats())),
-        tallies_(arena.take_each<Tally>(split_.tasks(), outputs_)),
-        scratch_(arena.take_apart<Scratch>(split_.workers, *this)) {}
+        private_(!prepacked_ && split_.panel_groups == 1 && packed_floats() <= kMostPrivate),
+        packed_(prepacked_ ? prepacked_ : arena.take<float>(private_ ? 0 : packed_floats())) {}
 
+  Range outputs_of(Index task) const { return columns_of(split_.panels_of(task), outputs_); }
   Index product_pitch() const { return kChunk * padded_ + 16; }
 
   // The gap keeps the positions, which are written together, in different cache sets.
@@ -89,40 +75,29 @@ class ConvForward {
   }
 
   // [position][segment][word][column]
-  float* packed(const Scratch& scratch, const Panel& panel) const {
-    return scratch.packed + panel.first / kPanel * kPositions * position_floats(kPanel);
+  float* panel_in(float* packed, const Panel& panel) const {
+    return packed + panel.first / kPanel * kPositions * position_floats(kPanel);
   }
 
-  void compute() {
-    const Index blocks = ceil_div(inputs_, kLanes);
-    const bool shared = split_.row_groups > 1 && !private_;
-    if (shared) {
-      parallel(split_.tasks(), [&](Index task) {
-        pack(*scratch_, split_.panels_of(task),
-             share(blocks, split_.row_group(task), split_.row_groups));
-      });
-    }
-    parallel(split_.tasks(), split_.workers, [&](Index task, Index worker) {
-      Scratch& scratch = scratch_[worker];
-      if (!scratch.prepared) scratch.activation.prepare();
-      if (private_ ? !scratch.prepared : !shared)
-        pack(scratch, split_.panels_of(task), {0, blocks});
-      scratch.prepared = true;
-      convolve(task, scratch);
+  bool is_shared() const { return !prepacked_ && !private_ && split_.row_groups > 1; }
+  void pack_all() const { pack(packed_, {0, split_.panels}); }
+
+  void pack_shared() const {
+    if (!is_shared()) return;
+    parallel(split_.tasks(), [&](Index task) {
+      pack(packed_, split_.panels_of(task), split_.row_group(task), split_.row_groups);
     });
-    for (Index task = 0; call_.moments.mean && task < split_.tasks(); task += split_.row_groups)
-      Tally::finish(tallies_ + task, split_.row_groups,
-                    columns_of(split_.panels_of(task), outputs_), call_.moments);
   }
 
-  // Weights are packed anew on each call, since anyone may have changed them unseen.
-  void pack(const Scratch& scratch, Range panels, Range blocks) const {
+  // Packs one of `parts` of the inputs.
+  void pack(float* packed, Range panels, Index part = 0, Index parts = 1) const {
+    const Range blocks = share(ceil_div(inputs_, kLanes), part, parts);
     typed(call_.weight.data, call_.weight.dtype, [&](auto* weight) {
       for (Index index = panels.first; index < panels.last; ++index) {
         const Panel panel(index, outputs_);
         for (Index o = panel.first; o < panel.last; o += kLanes) {
           for (Index block = blocks.first; block < blocks.last; ++block)
-            pack_block(weight, packed(scratch, panel), panel, o, block * kLanes);
+            pack_block(weight, panel_in(packed, panel), panel, o, block * kLanes);
         }
       }
     });
@@ -165,29 +140,30 @@ class ConvForward {
     }
   }
 
-  void activate(Scratch& scratch, Range rows) const {
+  void activate(const Activation& activation, Scratch& scratch, Range rows) const {
     Ring& ring = scratch.ring;
     ring.cover(rows, [&](Range pixels, float* row) {
       auto* to = reinterpret_cast<Staged*>(row);
       if (image_) return scratch.patches.write(pixels, to, ring.stride() * kStagedPack);
       typed(call_.x.data, call_.x.dtype, [&](auto* x) {
-        scratch.activation.apply_rows(x + pixels.first * call_.x.stride, call_.x.stride,
+        activation.apply_rows(x + pixels.first * call_.x.stride, call_.x.stride,
                                       pixels.size(), {0, inputs_}, to, ring.stride() * kStagedPack);
       });
     });
   }
 
-  void convolve(Index task, Scratch& scratch) {
+  void convolve(Index task, bool first, const Activation& activation, Scratch& scratch,
+                Tally& tally) {
+    if (private_ ? first : !prepacked_ && !is_shared()) pack(scratch.packed, split_.panels_of(task));
     scratch.ring.clear();
     scratch.patches.clear();
     const Range items = split_.rows_of(task), panels = split_.panels_of(task),
-                columns = columns_of(split_.panels_of(task), outputs_);
+                columns = outputs_of(task);
     const Index width = round_up(columns.size(), kLanes), segments = scheme_.segments;
-    if (call_.moments.mean) tallies_[task].clear(columns);
     Upcoming upcoming(call_.host, split_.is_first(task), ceil_div(items.size(), kChunk));
     for (Range chunk = chunk_after(items.first, items.last, kChunk); chunk.size() > 0;) {
       const Range next = chunk_after(chunk.last, items.last, kChunk), read = scheme_.read(chunk);
-      activate(scratch, read);
+      activate(activation, scratch, read);
       scheme_.locate(chunk, scratch.ring, scratch.table, scratch.places);
       Prefetcher prefetcher;
       prefetcher.add(call_.out, scheme_.written(chunk), columns);
@@ -205,7 +181,7 @@ class ConvForward {
           const bool by_tap = kPack == 1 && segments * words_ > 160;
           for (Index tap = 0; tap < (by_tap ? segments : 1); ++tap) {
             multiply<Operands>(chunk.size(), panel.width, words_, by_tap ? rows.segment(tap) : rows,
-                               packed(scratch, panel) + tap * words_ * panel.width,
+                               panel_in(scratch.packed, panel) + tap * words_ * panel.width,
                                {products, width, tap > 0}, prefetcher);
           }
         }
@@ -220,7 +196,7 @@ class ConvForward {
         if (Scheme::kSpreads && !is_finite(tile.data, 1, tile.rows * width, 0))
           __atomic_store_n(&spread_, true, __ATOMIC_RELAXED);
       }
-      tallies_[task].write(tile, columns, call_.out, call_.moments.mean != nullptr);
+      tally.write(tile, columns, call_.out, call_.moments.mean != nullptr);
       chunk = next;
     }
   }
@@ -242,7 +218,7 @@ class ConvForward {
         multiply<Operands>(
             count, panel.width, ceil_div(channels, kPack),
             Strided{scratch.transformed + p * kPitch, kBlockStride},
-            packed(scratch, panel) + p * position_floats(panel.width) +
+            panel_in(scratch.packed, panel) + p * position_floats(panel.width) +
                 (segment * words_ + c / kPack) * panel.width,
             {products, width, segment > 0 || c > 0, Scheme::kPixels > 4 ? kBlock / 2 : kBlock},
             prefetcher);
@@ -250,16 +226,12 @@ class ConvForward {
     }
   }
 
-  const ConvCall& call_;
   const Image* image_;  // if given, its windows are the rows of x
   const Scheme scheme_;
-  const Index inputs_, outputs_, padded_, words_;
+  const Index padded_, words_;
   const Split split_;
   const bool private_;
   float* packed_;
-  Tally* tallies_;
-  Scratch* scratch_;
-  bool spread_ = false;
 };
 
 }  // namespace

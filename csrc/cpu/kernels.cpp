@@ -27,7 +27,7 @@ bool is_square(const Call& call) {
 // Narrowing Winograd's transformed operands rounds about 1.7 times as much as narrowing plain ones,
 // so it is used only after a bottleneck.
 Index conv(const ConvCall& call, const Image* image = nullptr) {
-  if (is_pointwise(call) && !image) return PointwiseForward<Bfloat16Operands>::run(call);
+  if (is_pointwise(call) && !image) return PointwiseForward<Bfloat16Operands>::run(call, nullptr);
   if (is_square(call) && call.after_bottleneck)
     return ConvForward<Winograd<Bfloat16Operands, 2, 24>>::run(call, image);
   return ConvForward<Direct<Bfloat16Operands>>::run(call, image);
@@ -53,16 +53,20 @@ Index conv(const ConvCall& call, const Image* image = nullptr) {
 #if defined(__AVX512F__)
     // Threads with few rows do better to divide the weights. The sums are the same, bit for bit.
     if (suits_sparse(call, call.out.columns) && pixels_of(call.grid) >= 16 * call.host.threads)
-      return PointwiseForward<FloatOperands, true>::run(call);
+      return PointwiseForward<FloatOperands, true>::run(call, nullptr);
 #endif
-    return PointwiseForward<FloatOperands>::run(call);
+    return PointwiseForward<FloatOperands>::run(call, nullptr);
   }
   if (!is_square(call)) return ConvForward<Direct<FloatOperands>>::run(call, image);
   using Narrow = ConvForward<Winograd<FloatOperands, 2, 24>>;
   using Wide = ConvForward<Winograd<FloatOperands, 4, 12>>;
   if (is_wide(call)) {
-    if (!call.host.workspace) return greater(Narrow::run(call, image), Wide::run(call, image));
-    if (const Index result = Wide::run(call, image); result != Wide::kSpread) return result;
+    ConvCall unpacked = call;
+    unpacked.packed = {};
+    const Index result = Wide::run(call, image);
+    if (call.purpose == kConvolve && !call.host.workspace)
+      return greater(result, Narrow::run(unpacked, image));
+    return result == kSpread ? Narrow::run(unpacked, image) : result;
   }
   return Narrow::run(call, image);
 }

@@ -19,11 +19,14 @@ struct Affine {
 // A Norm as float vectors, padded with zeros. Without a Norm it is the identity.
 class Activation {
  public:
-  Activation(Arena& arena, const Norm& norm, Index channels)
+  // With a `table`, it uses that in place of one of its own.
+  Activation(Arena& arena, const Norm& norm, Index channels, float* table = nullptr)
       : norm_(norm),
         channels_(channels),
         padded_(round_up(channels, kLanes)),
-        table_(arena.take<float>(4 * padded_)) {}
+        table_(table ? table : arena.take<float>(floats(channels))) {}
+
+  static Index floats(Index channels) { return 4 * round_up(channels, kLanes); }
 
   void prepare() {
     const Vector vectors[] = {norm_.mean, norm_.gamma, norm_.beta, norm_.var};

@@ -2,11 +2,10 @@
 //
 // A task packs a block of the weights, small enough to stay in L1, from where they lie, and passes
 // a chunk of rows by it a strip at a time. So threads share nothing, and the weights arrive from
-// memory while earlier ones are multiplied.
+// memory while earlier ones are multiplied. Weights packed ahead of time are read in place.
 #pragma once
 
-#include <utility>
-
+#include "forward_tasks.h"
 #include "schemes.h"
 #include "sparse.h"
 
@@ -52,22 +51,22 @@ void pack_pointwise(const Matrix& weight, Index outputs, Range some, Range colum
 
 // `Sparse` skips the inactive terms, and needs a call that `suits_sparse`.
 template <class Operands, bool Sparse = false>
-class PointwiseForward {
+class PointwiseForward : public ForwardTasks<PointwiseForward<Operands, Sparse>> {
+  using Base = ForwardTasks<PointwiseForward>;
+  using Base::call_, Base::inputs_, Base::outputs_, Base::prepacked_;
+  friend Base;
   using Element = typename Operands::Element;
   static constexpr Index kPack = Operands::kPack;
   static constexpr Index kChunk = 576, kStrip = Sparse ? 32 : 24, kWords = kMaskBits;
-  static constexpr Index kShare = 32;  // threads with few rows divide the outputs in such parts
+  static constexpr Index kLayout = 32 + Sparse;
 
   struct Scratch {
-    Activation activation;
     float *block, *strip, *products;
-    bool prepared = false;
 
-    Scratch(Arena& arena, const ConvCall& call, Index rows, Index width)
-        : activation(arena, call.norm, call.x.columns),
-          block(arena.take<float>(kWords * width)),
+    Scratch(Arena& arena, const PointwiseForward& conv)
+        : block(arena.take<float>(conv.prepacked_ ? 0 : kWords * conv.width_)),
           strip(arena.take<float>(Sparse ? 0 : kStrip * kWords)),
-          products(arena.take<float>(lesser(rows, kChunk) * width)) {}
+          products(arena.take<float>(lesser(conv.split_.rows, kChunk) * conv.width_)) {}
   };
 
   // Some rows, and the block of weights that they pass by.
@@ -81,36 +80,61 @@ class PointwiseForward {
     }
   };
 
- public:
-  static Index run(const ConvCall& call) {
-    Arena arena(call.host);
-    PointwiseForward conv(arena, call);
-    if (!arena.fits()) return arena.used();
-    const Split& split = conv.split_;
-    parallel(split.tasks(), split.workers,
-             [&](Index task, Index worker) { conv.convolve(task, conv.scratch_[worker]); });
-    for (Index task = 0; call.moments.mean && task < split.tasks(); task += split.row_groups)
-      Tally::finish(conv.tallies_ + task, split.row_groups, conv.outputs_of(task), call.moments);
-    return 0;
-  }
-
- private:
-  PointwiseForward(Arena& arena, const ConvCall& call)
-      : call_(call),
-        inputs_(call.x.columns),
-        outputs_(call.out.columns),
+  PointwiseForward(Arena&, const ConvCall& call, const Image*)
+      : Base(call),
         width_(lesser(round_up(outputs_, kLanes), outputs_ > 192 ? 128 : 192)),
         depth_((width_ > 128 ? 48 : kWords) * kPack),
+        words_(round_up(ceil_div(inputs_, kPack), kLanes)),
+        share_(Sparse ? outputs_ : prepacked_ ? kPanel : 32),
         weight_{call.weight.data, inputs_, inputs_, call.weight.dtype},
-        split_(Split(call.host.threads, pixels_of(call.grid),
-                     Sparse ? 1 : ceil_div(outputs_, kShare), 0.3, 48)
-                   .balanced(256)),
-        tallies_(arena.take_each<Tally>(split_.tasks(), outputs_)),
-        scratch_(arena.take_apart<Scratch>(split_.workers, call, split_.rows, width_)) {}
+        split_(Split(call.host.threads, pixels_of(call.grid), ceil_div(outputs_, share_), 0.3,
+                     prepacked_ ? 4 : 48, prepacked_ ? 1 : 4)
+                   .balanced(256)) {}
 
   Range outputs_of(Index task) const {
     const Range own = split_.panels_of(task);
-    return {own.first * kShare, Sparse ? outputs_ : lesser(own.last * kShare, outputs_)};
+    return {own.first * share_, lesser(own.last * share_, outputs_)};
+  }
+
+  Index packed_floats() const { return words_ * round_up(outputs_, kLanes); }
+  void pack_all() const { pack({0, outputs_}, {0, inputs_}, prepacked_, words_); }
+  void pack_shared() const {}
+
+  // Packs panels, each `words` deep. For Sparse, all outputs are one panel.
+  void pack(Range outputs, Range inputs, float* to, Index words) const {
+    for_panels(outputs, [&](Range some, Index width) {
+      pack_pointwise<Operands>(weight_, outputs_, some, inputs,
+                               to + (some.first - outputs.first) * words, width);
+    });
+  }
+
+  template <class Body>
+  DK_INLINE void for_panels(Range outputs, Body body) const {
+    for (Index first = outputs.first; first < outputs.last; first += Sparse ? outputs_ : kPanel) {
+      const Range some{first, Sparse ? outputs_ : lesser(first + kPanel, outputs.last)};
+      body(some, round_up(some.size(), kLanes));
+    }
+  }
+
+  // A step's weights for the panel of that width from the output `first`.
+  const float* panel_of(const Step& step, Index first, Index width, const Scratch& scratch) const {
+    if (prepacked_) return prepacked_ + first * words_ + step.inputs.first / kPack * width;
+    return scratch.block + (first - step.outputs.first) * kWords;
+  }
+
+  // Lists one of `parts` of a step's weights.
+  void fetch(const Step& step, Index part, Index parts, const Scratch& scratch,
+             Prefetcher& prefetcher) const {
+    if (!prepacked_) {
+      const Range some = share(step.outputs.size(), part, parts);
+      return prefetcher.add(
+          weight_, {step.outputs.first + some.first, step.outputs.first + some.last}, step.inputs);
+    }
+    for_panels(step.outputs, [&](Range some, Index width) {
+      float* panel = const_cast<float*>(panel_of(step, some.first, width, scratch));
+      prefetcher.add({panel, width, width, kFloat32},
+                     share(ceil_div(step.inputs.size(), kPack), part, parts), {0, width});
+    });
   }
 
   // The step from these, within a task's rows and outputs. After the last, it has no rows.
@@ -128,16 +152,17 @@ class PointwiseForward {
     return step_at(step.rows.last, all.outputs.first, 0, all);
   }
 
-  void convolve(Index task, Scratch& scratch) {
-    if (!std::exchange(scratch.prepared, true)) scratch.activation.prepare();
-    if (call_.moments.mean) tallies_[task].clear(outputs_of(task));
+  void convolve(Index task, bool, const Activation& activation, Scratch& scratch, Tally& tally) {
     const Step all{split_.rows_of(task), outputs_of(task), {0, inputs_}};
     Upcoming upcoming(call_.host, split_.is_first(task), all.strips() * ceil_div(inputs_, depth_));
     for (Step step = step_at(all.rows.first, all.outputs.first, 0, all); step.rows.size() > 0;) {
       const Step next = after(step, all);
       const bool last = step.inputs.last == inputs_;
       const Index width = round_up(step.outputs.size(), kLanes), strips = step.strips();
-      const Block block = pack(step, scratch.block);
+      if (!prepacked_) pack(step.outputs, step.inputs, scratch.block, kWords);
+      // Only finite weights are packed ahead of time.
+      const Mask always =
+          Sparse && !prepacked_ ? unskippable(scratch.block, step.inputs.size(), width, width) : 0;
       for (Index index = 0; index < strips; ++index) {
         const Range strip = step.strip(index);
         const bool more = index + 1 < strips;
@@ -146,42 +171,25 @@ class PointwiseForward {
         Prefetcher prefetcher;
         if (last) prefetcher.add(call_.out, strip, step.outputs);
         if (!Sparse) prefetcher.add(call_.x, ahead.rows, ahead.inputs);
-        if (next.rows.size() > 0) {
-          const Range some = share(next.outputs.size(), index, strips);
-          prefetcher.add(weight_, {next.outputs.first + some.first, next.outputs.first + some.last},
-                         next.inputs);
-        }
+        if (next.rows.size() > 0) fetch(next, index, strips, scratch, prefetcher);
         upcoming.add_to(prefetcher);
 
         // Stock pools after a transition's sums, which halves their rounding error; so must we.
         const Product out{scratch.products + (strip.first - step.rows.first) * width, width,
                           step.inputs.first > 0, kPack == 1 && !call_.norm.mean.data ? 24 : kWords};
         if constexpr (Sparse)
-          multiply_sparse(strip, step.inputs, block, out, prefetcher, scratch.activation, ahead);
+          multiply_sparse(strip, step.inputs, {panel_of(step, 0, width, scratch), always}, out,
+                          prefetcher, activation, ahead);
         else
-          multiply_dense(strip, step, block, out, prefetcher, scratch);
+          multiply_dense(strip, step, out, prefetcher, activation, scratch);
         if (!last) continue;
         Index pixels[kStrip];
         for (Index i = 0; i < strip.size(); ++i) pixels[i] = strip.first + i;
-        tallies_[task].write({out.data, width, pixels, strip.size(), step.outputs.first},
+        tally.write({out.data, width, pixels, strip.size(), step.outputs.first},
                              step.outputs, call_.out, call_.moments.mean != nullptr);
       }
       step = next;
     }
-  }
-
-  Block pack(const Step& step, float* to) const {
-    if constexpr (Sparse) {
-      pack_pointwise<Operands>(weight_, outputs_, step.outputs, step.inputs, to, width_);
-      return {to, unskippable(to, step.inputs.size(), width_, width_)};
-    }
-    for (Index first = step.outputs.first; first < step.outputs.last; first += kPanel) {
-      const Range some{first, lesser(first + kPanel, step.outputs.last)};
-      pack_pointwise<Operands>(weight_, outputs_, some, step.inputs,
-                               to + (first - step.outputs.first) * kWords,
-                               round_up(some.size(), kLanes));
-    }
-    return {to, 0};
   }
 
   void multiply_sparse(Range rows, Range inputs, Block block, const Product& out,
@@ -199,28 +207,27 @@ class PointwiseForward {
     });
   }
 
-  void multiply_dense(Range rows, const Step& step, Block block, const Product& out,
-                      Prefetcher& prefetcher, const Scratch& scratch) const {
+  void multiply_dense(Range rows, const Step& step, const Product& out, Prefetcher& prefetcher,
+                      const Activation& activation, const Scratch& scratch) const {
     float* activated = scratch.strip;
     typed(call_.x.data, call_.x.dtype, [&](auto* x) {
-      scratch.activation.apply_rows(x + rows.first * call_.x.stride, call_.x.stride, rows.size(),
+      activation.apply_rows(x + rows.first * call_.x.stride, call_.x.stride, rows.size(),
                                     step.inputs, reinterpret_cast<Element*>(activated),
                                     kWords * kPack);
     });
-    for (Index at = 0; at < out.stride; at += kPanel) {
-      multiply<Operands>(rows.size(), lesser(kPanel, out.stride - at),
-                         ceil_div(step.inputs.size(), kPack), Strided{activated, kWords},
-                         block.rows + at * kWords, {out.data + at, out.stride, out.add, out.block},
+    for_panels(step.outputs, [&](Range some, Index width) {
+      multiply<Operands>(rows.size(), width, ceil_div(step.inputs.size(), kPack),
+                         Strided{activated, kWords}, panel_of(step, some.first, width, scratch),
+                         {out.data + (some.first - step.outputs.first), out.stride, out.add, out.block},
                          prefetcher);
-    }
+    });
   }
 
-  const ConvCall& call_;
-  const Index inputs_, outputs_, width_, depth_;  // the last two of a block
+  const Index width_, depth_;  // of a block
+  const Index words_;
+  const Index share_;  // threads with few rows divide the outputs in such parts
   const Matrix weight_;
   const Split split_;
-  Tally* tallies_;
-  Scratch* scratch_;
 };
 
 }  // namespace

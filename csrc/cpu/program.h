@@ -33,6 +33,12 @@ struct Call {
 // At batch 1 a convolution is so short that its first reads from memory would show.
 inline void announce(const ConvCall& next, Host& host) {
   constexpr Index kFirstInputs = 128, kFirstOutputs = 128, kMostWeights = 1 << 16;
+  if (next.packed.data) {
+    constexpr Index kRow = 1024;
+    host.upcoming = {next.packed.data, kRow, kRow, kFloat32};
+    host.upcoming_rows = std::min(next.packed.bytes / Index(sizeof(float)), kMostWeights) / kRow;
+    return;
+  }
   const Index *side = next.weight.side, taps = side[0] * side[1] * side[2];
   const Index row = next.x.columns * taps, columns = taps > 1 ? row : std::min(row, kFirstInputs);
   host.upcoming = {next.weight.data, row, columns, next.weight.dtype};

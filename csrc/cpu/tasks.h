@@ -77,12 +77,12 @@ struct Split {
   Index rows, panels, row_groups = 1, panel_groups = 1, workers = 1, pieces = 1;
 
   // Tasks that share rows each spend `repeated` panels' worth of time on preparing a row, and a
-  // task spends `setup` rows' worth on each of its panels.
-  Split(Index threads, Index rows, Index panels, double repeated, double setup)
+  // task spends `setup` rows' worth on each of its panels. A task has `least` rows or more.
+  Split(Index threads, Index rows, Index panels, double repeated, double setup, Index least = 4)
       : rows(rows), panels(panels) {
     double best = -1;
     for (Index across = 1; across <= lesser(threads, panels); ++across) {
-      const Index down = greater(1, lesser(threads / across, rows / 4));
+      const Index down = greater(1, lesser(threads / across, rows / least));
       const double own_rows = ceil_div(rows, down), own_panels = ceil_div(panels, across);
       const double time = (own_rows + setup) * own_panels + repeated * own_rows;
       if (best < 0 || time < best) best = time, row_groups = down, panel_groups = across;

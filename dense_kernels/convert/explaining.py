@@ -8,6 +8,7 @@ from torch import nn
 from ..dispatch import reports
 from ..dispatch.descriptions import Dense, Ineligible
 from ..dispatch.preserving import preserved
+from .freezing import Frozen
 from .fusing import as_block, looks_dense
 
 
@@ -35,6 +36,7 @@ class Explanation(list[BlockPath]):
 
 def explain(model: nn.Module, example_input: Any) -> Explanation:
     """Runs `model` once on a tensor or a tuple of arguments, and leaves it as it was."""
+    model = model._model if isinstance(model, Frozen) else model
     with preserved(model), reports.recording() as decisions:
         model(*example_input) if isinstance(example_input, tuple) else model(example_input)
     # A block that ran more than once is reported by its slowest path.

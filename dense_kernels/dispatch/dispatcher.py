@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from .. import kernels
 from ..autograd.call import Call
@@ -16,6 +17,7 @@ from ..plan import passes
 from ..schedule.stage import Signature
 from ..torch_internals import is_plain
 from . import (
+    frozen,
     layouts,
     match_cache,
     obstacles,
@@ -43,6 +45,7 @@ class _Run(NamedTuple):
     given: tuple[Signature, Layout]  # the input that it is fitted to
     ends: list[int]  # how many steps are covered after each stage
     validated: bool = False  # the input is known to pass through all later steps too
+    frozen: Callable[[Tensor, bool], Tensor] | None = None  # runs all the calls
 
     def mapped(self, function: Callable[[Any], Any]) -> "_Run":
         return self._replace(calls=[call.mapped(function) for call in self.calls])
@@ -137,8 +140,24 @@ def _run_steps(owner: nn.Module, steps: Sequence[Step], x: Tensor) -> Tensor:
         if owed is None and _feeds_stage(step, steps[at:], x):
             x, owed = _convolve_channels_last(step, x)
         else:
-            x, owed = step(x if owed is None else x.to(memory_format=torch.contiguous_format)), None
+            x = x if owed is None else x.to(memory_format=torch.contiguous_format)
+            x, owed = _call(owner, step, x), None
     return x if owed is None else x.to(memory_format=torch.contiguous_format)
+
+
+def _call(owner: nn.Module, step: Step, x: Tensor) -> Tensor:
+    """Calls a step. Autocast would narrow a frozen classifier's weights anew each time."""
+    store = frozen.store_of(owner) if type(step) is nn.Linear else None
+    if (
+        store is None
+        or obstacles.is_observed(step)
+        or obstacles.patch_of(nn.Linear)
+        or obstacles.obstacle(x)
+    ):
+        return step(x)
+    assert isinstance(step, nn.Linear)
+    weight = store.narrowed(step.weight, validation.compute_dtype(step.weight))
+    return functional.linear(x, weight, step.bias)
 
 
 def _validate(steps: Sequence[Step], x: Tensor) -> int:
@@ -222,7 +241,16 @@ def _read(owner: nn.Module, steps: Sequence[Step], at: int, x: Tensor, layout: L
     context = form, dtype, backend, differentiated, len(steps), patches.generation
     read = functools.partial(_read_run, steps, x, layout, at == 0 and steps[0] is not owner)
     refit = functools.partial(_refitted, steps, x, layout)
-    return match_cache.remembered(owner, at, steps, context, read, refit)
+    remembered = functools.partial(match_cache.remembered, owner, at, steps, context, read, refit)
+    if (store := frozen.store_of(owner)) is None:
+        return remembered()
+
+    def freeze() -> _Run:
+        run = remembered()
+        return run._replace(frozen=store.pass_of(run.calls))
+
+    run: _Run = store.remembered((owner, at, context, Signature.of(x), layout), freeze)
+    return run
 
 
 def _refitted(steps: Sequence[Step], features: Tensor, layout: Layout, run: _Run) -> _Run | None:
@@ -285,7 +313,8 @@ def _read_stage(steps: Sequence[Any], x: Tensor) -> tuple[Match, list[int], int]
         end += 1
     matcher, following = Matcher(x, steps[0] if start else None), steps[tail:end]
     if tail == start:
-        match = matcher.tail(following)
+        block = steps[end] if start and end < len(steps) else None
+        match, end = matcher.tail(following, _saves_memory(block)), end + (block is not None)
     else:
         layers = steps[start]._layers()
         for index in range(start + 1, tail):
@@ -298,10 +327,19 @@ def _read_stage(steps: Sequence[Any], x: Tensor) -> tuple[Match, list[int], int]
     return match._replace(length=tail + match.length), list(range(start, tail)), end
 
 
+def _saves_memory(block: Any) -> bool:
+    try:
+        return obstacles.is_open_block(block) and bool(block._layers().memory_efficient)
+    except Ineligible:
+        return False
+
+
 def _execute(run: _Run, x: Tensor, channels_last: bool) -> Tensor:
     first = run.calls[0].outline
     if first.entry is not None:  # as stock does: under autocast, backward reads a copy
         x = x.to(first.options.dtype)
+    if run.frozen is not None and not x.requires_grad:
+        return run.frozen(x, channels_last)
     if all([call.is_pure for call in run.calls]) and not torch.compiler.is_compiling():  # noqa: C419
         flat = list(itertools.chain(*[call.tensors for call in run.calls]))
         if not is_differentiated(x, flat):

@@ -106,11 +106,11 @@ class Matcher:
         except Ineligible:
             return self._match(chains, layers, [], None, 0)
 
-    def tail(self, steps: Sequence[Step]) -> Match:
+    def tail(self, steps: Sequence[Step], memory_efficient: bool) -> Match:
         """A BN and a ReLU at the start of `steps`, with what follows them."""
         tail = self._tail(steps, self.x.shape[1] if self.axes >= 0 else 0)
         # A 3D stem's output would be a quarter of all that the model saves.
-        recompute = self.entry is not None and self.axes == 3
+        recompute = self.entry is not None and (memory_efficient or self.axes == 3)
         return self._match([], Layers([], False, recompute), *tail)
 
     def lone(self, unit: Unit, running: Running | None) -> Match:

@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import torch_internals
 from . import interface as c
 from . import native
-from .interface import Operation
+from .interface import Operation, Purpose
 from .protocol import Conv, Gradient, Grid, Moments, Norm, Sink, Window, as_features
 from .queue import Queue
 
@@ -91,10 +91,8 @@ def current_level() -> str:
 
 def spin(dtype: torch.dtype) -> int:
     """Keeps every thread multiplying in registers for a moment, and returns the FLOPs done."""
-    host = c.Host(0, 0, torch.get_num_threads(), c.NO_MATRIX, 0)
-    words = c.words((host, c.SpinCall(bfloat16_operands=dtype == torch.bfloat16)), [])
-    program = array("q", [LEVELS.index(current_level()), Operation.SPIN, len(words), 0, *words])
-    return int(_library().dk_run(program.tobytes(), 1, 0))
+    call = c.SpinCall(bfloat16_operands=dtype == torch.bfloat16)
+    return CpuKernels(Queue(torch.device("cpu")), dtype).ask(Operation.SPIN, call)
 
 
 class CpuKernels:
@@ -122,6 +120,14 @@ class CpuKernels:
             self._workspace_bytes = size = needed + needed // 4
             self._host = self._host_with(self.queue.empty([size], torch.uint8), size)
         self.queue.launch(_kernel, self._level, operation, *self._host, *words)
+
+    def ask(self, operation: int, call: tuple[Any, ...]) -> int:
+        """Makes a call at once, with no workspace, and returns its result. It may follow no symbol."""
+        words = self._bare + [
+            w if isinstance(w, int) else w.data_ptr() or 1 for w in c.words(call, [])
+        ]
+        program = array("q", [self._level, operation, len(words), 0, *words])
+        return int(_library().dk_run(program.tobytes(), 1, 0))
 
     def prepare(self, weights: Sequence[Tensor]) -> Sequence[Tensor]:
         return weights
@@ -154,9 +160,33 @@ class CpuKernels:
         then: Norm | None = None,
     ) -> None:  # fmt: skip
         assert then is None
-        operands = self._operands(x, norm, conv)
-        call = c.ConvCall(**operands, out=c.matrix(out), moments=moments or c.NO_MOMENTS)
-        self._run(Operation.CONV, call)
+        self._convolve(None, x, norm, conv, out, moments)
+
+    def _convolve(
+        self, image: Tensor | None, x: Tensor | None, norm: Norm | None, conv: Conv, out: Tensor,
+        moments: Moments | None,
+    ) -> None:  # fmt: skip
+        operation = Operation.CONV if image is None else Operation.ENTER
+
+        def call(purpose: Purpose, packed: Tensor | None, norm: Norm | None, conv: Conv) -> Any:
+            own = c.ConvCall(
+                **self._operands(x, norm, conv), out=c.matrix(out), moments=moments or c.NO_MOMENTS,
+                packed=c.Packed(packed, 0 if packed is None else len(packed)), purpose=purpose,
+            )  # fmt: skip
+            return own if image is None else c.EnterCall(own, c.image(image, conv.window))
+
+        def pack(queue: Queue, weight: Tensor, *vectors: Tensor) -> Tensor:
+            packed = queue.empty([measure // 64 * 64], torch.uint8)
+            real = norm and Norm._make([*vectors, *norm[len(vectors) :]])
+            self.ask(operation, call(Purpose.PACK, packed, real, conv._replace(weight=weight)))
+            return packed
+
+        packed = None
+        if self.queue.is_frozen:
+            measure = self.ask(operation, call(Purpose.MEASURE_PACKED, None, norm, conv))
+            key, vectors = (self._level, self._bfloat16, measure), norm[:4] if norm else ()
+            packed = self.queue.constant(key, pack, conv.weight, *vectors)
+        self._run(operation, call(Purpose.CONVOLVE, packed, norm, conv))
 
     def conv_backward(
         self, x: Tensor, norm: Norm | None, conv: Conv, dy: Gradient, sink: Sink,
@@ -167,9 +197,7 @@ class CpuKernels:
         self._run(Operation.CONV_BACKWARD, call)
 
     def enter(self, image: Tensor, conv: Conv, out: Tensor, moments: Moments | None) -> None:
-        operands = self._operands(None, None, conv)
-        call = c.ConvCall(**operands, out=c.matrix(out), moments=moments or c.NO_MOMENTS)
-        self._run(Operation.ENTER, c.EnterCall(call, c.image(image, conv.window)))
+        self._convolve(image, None, None, conv, out, moments)
 
     def enter_backward(self, image: Tensor, conv: Conv, dy: Gradient, dweight: Tensor) -> None:
         operands = self._operands(None, None, conv)

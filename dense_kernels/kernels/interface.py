@@ -22,6 +22,10 @@ class Operation(enum.IntEnum):
     POOL, POOL_BACKWARD, ACTIVATE, ACTIVATE_BACKWARD, SETTLE, SPIN = range(6, 12)
 
 
+class Purpose(enum.IntEnum):
+    CONVOLVE, MEASURE_PACKED, PACK, COUNT_BUSIEST = range(4)
+
+
 Matrix = namedtuple("Matrix", "data stride columns dtype")
 Features = namedtuple(
     "Features", "data dtype batch pixels batch_stride channel_stride pixel_stride"
@@ -35,10 +39,11 @@ Norm = namedtuple("Norm", "mean var gamma beta eps")
 Gradient = namedtuple("Gradient", "partial values correction")
 Sink = namedtuple("Sink", "partial accumulate dgamma dbeta correction")
 Host = namedtuple("Host", "workspace workspace_bytes threads upcoming upcoming_rows")
+Packed = namedtuple("Packed", "data bytes")
 AppendCall = namedtuple("AppendCall", "features out moments")
 ExportCall = namedtuple("ExportCall", "x features")
 ConvCall = namedtuple(
-    "ConvCall", "bfloat16_operands x norm weight grid out moments after_bottleneck"
+    "ConvCall", "bfloat16_operands x norm weight grid out moments after_bottleneck packed purpose"
 )
 ConvBackwardCall = namedtuple(
     "ConvBackwardCall", "bfloat16_operands x norm weight grid dy sink dweight after_bottleneck"

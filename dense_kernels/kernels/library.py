@@ -13,7 +13,18 @@ import torch
 from torch import Tensor
 
 from ..errors import BackendWarning, LaunchError, NoKernelError
-from .protocol import Conv, Gradient, Grid, Kernels, Moments, Norm, Sink, Window, as_features
+from .protocol import (
+    Conv,
+    Gradient,
+    Grid,
+    Kernels,
+    Moments,
+    Norm,
+    Sink,
+    Window,
+    as_features,
+    channels_last,
+)
 from .reference import conv_geometry
 
 KINDS = (
@@ -114,10 +125,14 @@ class LibraryKernels:
             self._own.settle(dy, settled := self._operand(settled))
         return as_features(settled, grid)
 
+    def _narrowed(self, _: object, weight: Tensor) -> Tensor:
+        return channels_last(weight.to(self._dtype))
+
     def _convolve(
         self, x: Tensor, conv: Conv, out: Tensor, moments: Moments | None, then: Norm | None = None
     ) -> None:
-        args = x, conv.weight, conv.window, self._dtype
+        kept = self.queue.constant(self._dtype, self._narrowed, conv.weight)
+        args = x, conv.weight if kept is None else kept, conv.window, self._dtype
         y = self.queue.produce(out.shape, self._dtype, _convolution, *args)
         if moments is None:
             self._own.activate(y, then, out)

@@ -1,6 +1,7 @@
 """Where a backend's allocations and calls go."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ _HUGE_PAGE = 2 << 20
 
 class Queue:
     """This one makes each allocation and call at once. A plan writes them down instead."""
+
+    is_frozen = False  # the weights never change, so what is made from them may be kept
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -40,6 +43,10 @@ class Queue:
     ) -> Tensor:  # fmt: skip
         """Calls a function that returns a new contiguous tensor of that shape and dtype."""
         return function(*args)
+
+    def constant(self, key: Hashable, make: Callable[..., Tensor], *weights: Tensor) -> Any:
+        """`make(queue, *weights)`, made once for each key and weights. None, unless `is_frozen`."""
+        return None
 
     def scratch(self, purpose: str, size: int, dtype: torch.dtype) -> Tensor:
         """A vector that is the caller's until the next one for this purpose is taken."""

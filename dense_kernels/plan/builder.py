@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from ..kernels.protocol import Kernels
 from ..kernels.queue import Queue, dense_strides
 from ..kernels.reference import ReferenceKernels
+from .constants import Constants
 from .symbols import Symbol
 
 
@@ -29,8 +30,10 @@ class Instruction:
 class Plan(Queue):
     """It prints as the schedule's calls. A symbol prints as `%slot+offset[shape]`."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, constants: Constants | None = None) -> None:
         super().__init__(device)
+        self.constants, self.is_frozen = constants, constants is not None
+        self.bound: dict[int, Tensor] = {}  # the slots that hold the same tensor in every run
         self.slots: list[Symbol] = []  # the inputs, and then each new tensor
         self.instructions: list[Instruction] = []
         self.calls: list[tuple[str, Sequence[Any]]] = []
@@ -49,6 +52,16 @@ class Plan(Queue):
         layout = tuple(tensor.shape), tensor.stride(), tensor.dtype
         self.slots.append(Symbol(len(self.slots), *layout, 0, tensor.data_ptr() & 15))
         return self.slots[-1]
+
+    def bind(self, tensor: Tensor) -> Any:
+        self.bound[len(self.slots)] = tensor
+        return self.input(tensor)
+
+    def constant(self, key: Hashable, make: Callable[..., Tensor], *weights: Any) -> Any:
+        if self.constants is None or not all(each.slot in self.bound for each in weights):
+            return None
+        made = self.constants.made(key, make, [each.of(self.bound[each.slot]) for each in weights])
+        return None if made is None else self.bind(made)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, strides: Any = None) -> Any:
         return self.produce(shape, dtype, None, strides=strides)

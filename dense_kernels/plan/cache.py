@@ -18,6 +18,7 @@ from ..kernels.protocol import Kernels
 from ..kernels.queue import Tensors
 from ..schedule.stage import Options
 from .builder import Plan, Writer
+from .constants import Constants
 from .program import Program
 
 Work = Callable[[Kernels, list[Any]], Tensors]
@@ -38,7 +39,13 @@ def observing(observer: Callable[[Plan], object]) -> Iterator[None]:
         _observers.remove(observer)
 
 
-def run(options: Options, key: Hashable, tensors: list[Any], work: Work) -> Tensors:
+def run(
+    options: Options,
+    key: Hashable,
+    tensors: list[Any],
+    work: Work,
+    constants: Constants | None = None,
+) -> Tensors:
     """What `work` gives for `tensors`. Their layouts and `key` must decide all that it does."""
     inputs = [tensor for tensor in tensors if tensor is not None]
     addresses = list(map(Tensor.data_ptr, inputs))
@@ -49,24 +56,29 @@ def run(options: Options, key: Hashable, tensors: list[Any], work: Work) -> Tens
     key = key, bytes([address & 15 for address in addresses])
     with devices.current(inputs[0].device):
         try:
-            program = _program(options, key, tensors, inputs, work)
+            program = _program(options, key, tensors, inputs, work, constants)
         except LaunchError as error:  # a small kernel will not compile, and nothing has run yet
             if kernels.is_forced():
                 raise
             routes.withdraw(inputs[0].device, options.dtype, f"a Triton kernel failed: {error}")
-            program = _program(options._replace(backend="reference"), key, tensors, inputs, work)
+            options = options._replace(backend="reference")
+            program = _program(options, key, tensors, inputs, work, constants)
         return program.run(inputs, addresses)
 
 
 def _program(
-    options: Options, key: Hashable, tensors: list[Any], inputs: list[Tensor], work: Work
-) -> Program:
-    plan = Plan(inputs[0].device)
+    options: Options, key: Hashable, tensors: list[Any], inputs: list[Tensor], work: Work,
+    constants: Constants | None,
+) -> Program:  # fmt: skip
+    plan, programs = (
+        Plan(inputs[0].device, constants),
+        constants.programs if constants else _programs,
+    )
     backend = kernels.backend(options.backend, plan, options.dtype)
     # The key is compared, as it is too deep to hash on each call.
     bucket = inputs[0].shape, len(inputs), options, backend.settings
     with _lock:
-        for known, same_forms, program in () if _observers else _programs.get(bucket, ()):
+        for known, same_forms, program in () if _observers else programs.get(bucket, ()):
             if known == key and same_forms(*inputs):
                 return program
     writer: Any = Writer(plan, backend)
@@ -77,8 +89,8 @@ def _program(
     # A process group must be free to end. In a graph's capture, new kernels are passed over.
     if not (_observers or options.group is not None or devices.is_capturing(plan.device)):
         with _lock:
-            alike = _programs.setdefault(bucket, deque(maxlen=_MOST_ALIKE))
+            alike = programs.setdefault(bucket, deque(maxlen=_MOST_ALIKE))
             alike.appendleft((key, torch_internals.same_forms(inputs), program))
-            if len(_programs) > _MOST_BUCKETS:
-                _programs.popitem(last=False)
+            if len(programs) > _MOST_BUCKETS:
+                programs.popitem(last=False)
     return program

@@ -13,17 +13,18 @@ from ..kernels.queue import Tensors
 from ..schedule.backward import backward as scheduled_backward
 from ..schedule.buffers import Saved
 from ..schedule.forward import forward as scheduled_forward
-from ..schedule.stage import Options, Outline, Signature
+from ..schedule.stage import Options, Outline, Signature, Stage
 from . import cache
+from .constants import Constants
 
 Run = Callable[[Options, Hashable, list[Any], cache.Work], Any]
 
 
-def _run(options: Options, key: Hashable, tensors: list[Any], work: cache.Work) -> Any:
+def _run(*args: Any) -> Any:
     if not torch_internals.profiler_is_on():
-        return cache.run(options, key, tensors, work)
+        return cache.run(*args)
     with torch.profiler.record_function("dense_kernels::pass"):
-        return cache.run(options, key, tensors, work)
+        return cache.run(*args)
 
 
 def forward(
@@ -72,6 +73,25 @@ def infer(
         return [y]
 
     y: Tensor = _run(last.options, outlines, [x, *tensors], work)[0]
+    return y
+
+
+def infer_frozen(
+    stages: Sequence[Stage], constants: Constants, x: Tensor, channels_last: bool
+) -> Tensor:
+    """As `infer`, for stages whose tensors never change."""
+
+    def work(kernels: Any, given: list[Any]) -> Tensors:
+        (y,) = given
+        for stage in stages:
+            own = stage.mapped(kernels.queue.bind).laid_out(
+                channels_last or stage is not stages[-1]
+            )
+            y, _ = scheduled_forward(own, y, kernels, save=False)
+        return [y]
+
+    key = channels_last, [(id(stage.layers), id(stage.tail), stage.window) for stage in stages]
+    y: Tensor = _run(stages[-1].options, key, [x], work, constants)[0]
     return y
 
 

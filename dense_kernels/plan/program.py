@@ -1,4 +1,4 @@
-"""A plan in the form that runs, with any tensors of the same layouts. It holds none of them."""
+"""A plan in the form that runs, with any tensors of the same layouts."""
 
 import dataclasses
 import itertools
@@ -35,7 +35,10 @@ class Program:
     into one function."""
 
     def __init__(self, plan: Plan, inputs: int, outputs: Sequence[Any]) -> None:
-        self.outputs, self.inputs, self.slots = outputs, inputs, len(plan.slots) + 1
+        self.outputs = outputs
+        # The slots after the inputs, and one for a pool. Only a frozen plan's hold a tensor.
+        self.later = [plan.bound.get(slot) for slot in range(inputs, len(plan.slots) + 1)]
+        self.starts = array("q", [0 if each is None else each.data_ptr() for each in self.later])
         kept = {symbol.slot for symbol in _symbols(outputs)}
         # With small results allocated first, the calls around them can be joined.
         instructions = sorted(plan.instructions, key=lambda each: not _is_early(each, kept))
@@ -66,9 +69,8 @@ class Program:
         self.calls = list(_join([call for call in calls if call.result not in pooled]))
 
     def run(self, inputs: list[Tensor], addresses: list[int]) -> list[Tensor | None]:
-        spare = self.slots - self.inputs
-        slots: list[Any] = inputs + [None] * spare
-        starts = array("q", addresses + [0] * spare)
+        slots: list[Any] = inputs + self.later
+        starts = array("q", addresses) + self.starts
         for call in self.calls:
             args = call.args
             if call.joined:
@@ -91,9 +93,7 @@ class Program:
     def _real(self, value: Any, slots: list[Any]) -> Any:
         if type(value) is Symbol:
             root = slots[value.slot]
-            if value is self.roots[value.slot]:
-                return root
-            return root.as_strided(value.shape, value.strides, root.storage_offset() + value.offset)
+            return root if value is self.roots[value.slot] else value.of(root)
         if hasattr(value, "_make"):
             return value._make([self._real(field, slots) for field in value])
         return value

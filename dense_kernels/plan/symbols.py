@@ -35,6 +35,10 @@ class Symbol:
     def __len__(self) -> int:
         return self.shape[0]
 
+    def of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """This view of its slot's tensor."""
+        return tensor.as_strided(self.shape, self.strides, tensor.storage_offset() + self.offset)
+
     def dim(self) -> int:
         return len(self.shape)
 

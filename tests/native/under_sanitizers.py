@@ -41,7 +41,7 @@ for level in cpu.supported_levels():
         sizes = [draw.randint(3, (400, 30, 9)[axes - 1]) for _ in range(axes)]
         x = torch.randn(draw.randint(2, 3), *sizes, channels).to(dtype).movedim(-1, 1)
         x = (x if draw.random() < 0.5 else x.contiguous()).requires_grad_()
-        head = torch.nn.ReLU(), dk.modules.for_axes(dk.leaves.GLOBAL_POOLS, axes)(1)
+        head = torch.nn.ReLU(), dk.modules.for_axes(dk.dispatch.stock_modules.GLOBAL_POOLS, axes)(1)
         fused = model.features[stem].extend(head)
         fused(x).float().square().mean().backward()
         assert x.grad.shape == x.shape
@@ -53,6 +53,8 @@ for level in cpu.supported_levels():
         image = image if draw.random() < 0.5 else image.contiguous()
         model.features[:4](image).float().square().mean().backward()
         assert first.weight.grad.shape == first.weight.shape
+        served = dk.freeze(model.features[: draw.choice([4, 5])])
+        assert served(image).isfinite().all()
 
     # Wide bottlenecks and images have kernels of their own.
     for _ in range(4):
@@ -62,6 +64,5 @@ for level in cpu.supported_levels():
         x = torch.randn(3, channels, draw.randint(26, 33), draw.randint(27, 33)).to(dtype)
         block(x.requires_grad_()).float().square().mean().backward()
         with torch.no_grad():
-            first, _, played = [block.eval()(x[:1]) for _ in range(3)]
-        assert torch.equal(first, played)
+            assert torch.equal(block.eval()(x[:1]), dk.freeze(block)(x[:1]))
 print("clean")

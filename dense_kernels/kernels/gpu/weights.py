@@ -105,8 +105,8 @@ TICKETS = _PACK_BLOCK
 
 def pack(
     queue: Queue, weights: Sequence[Tensor], dtype: torch.dtype, precision: str, tickets: Tensor
-) -> list[Tensor]:
-    """Views of the packed weights, in their own shapes."""
+) -> Tensor:
+    """The packed weights, one after the other."""
     offsets = [0, *itertools.accumulate(map(packed_size, weights))]
     packed = queue.empty(offsets[-1:], dtype)
     for some, (*starts, programs) in _batches(weights, _PACK_SLOTS, _PACK_BLOCK):
@@ -116,13 +116,19 @@ def pack(
             offsets=[offsets[index] for index in some], like=own[0], packed=packed, tickets=tickets,
             PRECISION=precision, SLOTS=_PACK_SLOTS, BLOCK=_PACK_BLOCK, num_warps=8,
         )  # fmt: skip
-    views = []
-    for weight, offset in zip(weights, offsets, strict=False):
+    return packed
+
+
+def views(weights: Sequence[Tensor], packed: Tensor) -> list[Tensor]:
+    """Each packed weight, in its own shape."""
+    found, offset = [], 0
+    for weight in weights:
         steps = [round_up(weight.shape[1], 8)]
         for side in weight.shape[:1:-1]:
             steps.insert(0, steps[0] * side)
-        views.append(packed.as_strided(weight.shape, (steps[0], 1, *steps[1:]), offset))
-    return views
+        found.append(packed.as_strided(weight.shape, (steps[0], 1, *steps[1:]), offset))
+        offset += packed_size(weight)
+    return found
 
 
 class Shares(NamedTuple):

@@ -42,8 +42,13 @@ class Workspace:
         return self.queue.scratch(purpose, rows * columns, dtype).view(rows, columns)
 
     def pack(self, plain: Sequence[Tensor]) -> list[Tensor]:
-        self._tickets = self.queue.empty([weights.TICKETS], torch.int32)
-        return weights.pack(self.queue, plain, self.dtype, self.precision, self._tickets)
+        def make(queue: Queue, *own: Tensor) -> Tensor:
+            tickets = queue.empty([weights.TICKETS], torch.int32)
+            self._tickets = tickets if queue is self.queue else self._tickets
+            return weights.pack(queue, own, self.dtype, self.precision, tickets)
+
+        kept = self.queue.constant((self.dtype, self.precision), make, *plain)
+        return weights.views(plain, make(self.queue, *plain) if kept is None else kept)
 
     def spread(self, launch: Launch, channels: int, rows: int, copies: int = 1) -> int:
         """Divides a launch's pixels into groups, for one wave of programs, and returns how many.
