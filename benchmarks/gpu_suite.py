@@ -38,10 +38,10 @@ TRAINING = Workload("densenet121", 256, (224, 224), precision="bf16", device="cu
 TARGETS = {
     "train-256": (TRAINING, f"{OURS}-last", 3, 2),
     "train-32": (dataclasses.replace(TRAINING, batch=32), f"{OURS}-last", 1.5, None),
-    "infer-256": (dataclasses.replace(TRAINING, mode="inference"), f"{OURS}-last", None, 2),
+    "infer-256": (dataclasses.replace(TRAINING, mode="inference"), f"{OURS}-frozen", None, 2),
     "infer-1": (
         dataclasses.replace(TRAINING, mode="inference", batch=1),
-        f"{OURS}-graph",
+        f"{OURS}-frozen-graph",
         None,
         1.5,
     ),

@@ -54,7 +54,7 @@ def test_imports_point_down():
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/api.md", "docs/converting.md", "docs/memory.md"]
+    "page", ["README.md", "docs/api.md", "docs/converting.md", "docs/memory.md", "docs/serving.md"]
 )
 def test_the_examples_in_the_manual_run(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

@@ -14,6 +14,7 @@ from .surroundings import Surroundings, all_same
 from .tracing import Modes, Path, Tracer, checkpoint_flags, is_leaf
 
 ATTRIBUTE = "_conversion"
+COMPILES_ATTRIBUTE_LOOPS = torch.__version__ >= "2.14"  # over a module's `__dict__`
 
 
 class _Settings(NamedTuple):
@@ -65,8 +66,7 @@ class Conversion:
         self, module: nn.Module, ignored: tuple[str, ...]
     ) -> Iterator[tuple[str, object]]:
         for store in (module.__dict__, module._parameters, module._buffers):
-            # torch 2.11 compiles a loop over `keys()`, and not over the dictionary.
-            for name in store.keys() if self._names is None else self._names:
+            for name in store if self._names is None else self._names:
                 if name in store and name not in MODULE_STATE and name not in ignored:
                     yield name, Tensor if isinstance(store[name], Tensor) else store[name]
 
@@ -88,6 +88,8 @@ class Conversion:
 
     def holds(self, root: nn.Module) -> bool:
         if not self.surroundings_hold():
+            return False
+        if self._names is None and torch.compiler.is_compiling() and not COMPILES_ATTRIBUTE_LOOPS:
             return False
         for path, ignored, values in self._settings:  # a parent before its children
             module = module_at(root, path)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..convert.freezing import freeze
 from ..extras import require
 from . import catalog
 from .catalog import Workload
@@ -26,6 +27,7 @@ class Contestant(NamedTuple):
     step: Callable[[], Tensor]
     model: nn.Module | None = None  # None if its memory is not in PyTorch's allocator
     same_function: bool = True
+    approximate: bool = False  # it is timed however far its output differs, and that is noted
 
 
 class Field:
@@ -46,6 +48,12 @@ class Field:
         model = self.work.build(memory_efficient)
         model.load_state_dict(self.ours.state_dict())
         return self.eager(model, last)
+
+    def frozen(self) -> Contestant:
+        if self.work.mode != "inference":
+            raise Unsuited("a frozen model does only inference")
+        model = freeze(self.work.place(copy.deepcopy(self.ours)))
+        return Contestant(self.work.step(model, self.work.input()))
 
     def checkpointed(self, last: bool) -> Contestant:
         model = self.stock()
@@ -116,27 +124,49 @@ class Field:
         session, x = runtime.InferenceSession(self.onnx, options), self.work.input().numpy()
         return Contestant(lambda: torch.from_numpy(session.run(None, {"x": x})[0]))
 
-    def openvino(self) -> Contestant:
-        core = require("openvino", "peers").Core()
-        precision = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}[
-            self.work.dtypes.compute
-        ]
+    def openvino(self, throughput: bool = False, int8: bool = False) -> Contestant:
+        """Under the throughput hint, each image is a request of its own."""
+        onnx, runtime = self.onnx, require("openvino", "peers")
+        core, x = runtime.Core(), self.work.input().float().numpy()
+        names = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
         settings = {
-            "INFERENCE_PRECISION_HINT": precision,
-            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_PRECISION_HINT": names[self.work.dtypes.compute],
+            "PERFORMANCE_HINT": "THROUGHPUT" if throughput else "LATENCY",
             "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         }
-        request = core.compile_model(
-            core.read_model(self.onnx), "CPU", settings
-        ).create_infer_request()
-        x = self.work.input().float().numpy()
-        return Contestant(lambda: torch.from_numpy(request.infer([x], share_inputs=True)[0]))
+        model = core.read_model(onnx)
+        if int8:  # calibrated on the very input, which favours it
+            with contextlib.redirect_stdout(io.StringIO()):
+                nncf = require("nncf", "peers")
+                model = nncf.quantize(model, nncf.Dataset([x]), subset_size=1)
+        if throughput:
+            model.reshape(list(x[:1].shape))
+        compiled = core.compile_model(model, "CPU", settings)
+        if not throughput:
+            request = compiled.create_infer_request()
+            return Contestant(
+                lambda: torch.from_numpy(request.infer([x], share_inputs=True)[0]), approximate=int8
+            )
+        requests, outputs = runtime.AsyncInferQueue(compiled), [torch.empty(0)] * len(x)
+        requests.set_callback(
+            lambda done, at: outputs.__setitem__(at, torch.tensor(done.get_output_tensor(0).data))
+        )
+
+        def step() -> Tensor:
+            for at in range(len(x)):
+                requests.start_async([x[at : at + 1]], at, share_inputs=True)
+            requests.wait_all()
+            return torch.cat(outputs)
+
+        return Contestant(step)
 
 
 CONTESTANTS: dict[str, Callable[[Field], Contestant]] = {
     OURS: lambda field: field.fused(False),
     f"{OURS}-efficient": lambda field: field.fused(True),
     f"{OURS}-last": lambda field: field.fused(False, last=True),
+    f"{OURS}-frozen": Field.frozen,
+    f"{OURS}-frozen-graph": lambda field: field.graphed(Field.frozen),
     f"{OURS}-graph": lambda field: field.graphed(CONTESTANTS[f"{OURS}-last"]),
     "eager": lambda field: field.eager(field.stock(), False),
     "eager-last": lambda field: field.eager(field.stock(), True),
@@ -149,23 +179,22 @@ CONTESTANTS: dict[str, Callable[[Field], Contestant]] = {
     "compile-autotune": lambda field: field.compiled(True, "max-autotune"),
     "onnxruntime": Field.onnxruntime,
     "openvino": Field.openvino,
+    "openvino-throughput": lambda field: field.openvino(throughput=True),
+    "openvino-int8": lambda field: field.openvino(int8=True),
     "resnet50": Field.resnet50,
 }
 
 
 def lineup(work: Workload, peers: str | None) -> list[str]:
     """Ours, and then the named peers. The usual ones leave out `torch.compile`, which takes minutes."""
+    more = ["compile", "compile-last"]
     if work.mode == "inference":
-        usual = [
-            "eager",
-            "eager-last",
-            "timm",
-            *(["onnxruntime", "openvino"] if work.device == "cpu" else []),
-            "resnet50",
-        ]
+        runtimes = ["onnxruntime", "openvino", "openvino-throughput"] * (work.device == "cpu")
+        usual = [f"{OURS}-frozen", "eager", "eager-last", "timm", *runtimes, "resnet50"]
+        more += ["openvino-int8"] * (work.device == "cpu")
     else:
         usual = [f"{OURS}-efficient", "eager", "eager-last", "efficient-last", "timm", "resnet50"]
-    groups = {"usual": usual, "all": [*usual, "compile", "compile-last"]}
+    groups = {"usual": usual, "all": [*usual, *more]}
     names = [OURS]
     for name in (peers or "usual").split(","):
         names += groups.get(

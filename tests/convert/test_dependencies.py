@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn import functional
 
 import dense_kernels as dk
+from dense_kernels.convert.conversion import COMPILES_ATTRIBUTE_LOOPS
 from tests.convert import tutorials
 from tests.support import assert_same, is_fused, state_after_step
 
@@ -157,7 +158,7 @@ def test_a_compiled_model_obeys_a_change(state, monkeypatch):
         ours, backend=lambda graph, _: graphs.append(graph.code) or graph, fullgraph=True
     )
     assert_same(compiled(x), stock(x))
-    assert "dense_kernels" in graphs[0]
+    assert ("dense_kernels" in graphs[0]) == (state != "new attribute" or COMPILES_ATTRIBUTE_LOOPS)
     for layer in (*ours[0], *stock[0]):
         edit(layer, monkeypatch)
     assert_same(compiled(x), stock(x))

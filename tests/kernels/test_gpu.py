@@ -67,6 +67,16 @@ def test_a_step_can_be_captured_in_a_cuda_graph(backend):
     torch.testing.assert_close(captured, state_after_step(plain, x), rtol=0, atol=0)
 
 
+def test_a_frozen_model_can_be_captured_in_a_cuda_graph(backend):
+    served, x = dk.freeze(twins()[0].cuda(), torch.bfloat16), images(device="cuda")
+    served(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = served(x)
+    x.normal_()
+    graph.replay()
+    assert torch.equal(captured, served(x))
+
+
 def test_a_step_never_waits_for_the_device(backend):
     model, x = twins()[0].cuda(), images(device="cuda")
     state_after_step(model, x)

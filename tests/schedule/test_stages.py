@@ -98,6 +98,22 @@ def test_under_autocast_the_image_may_change_before_backward():
     assert torch.equal(gradient(unsaveable, len), gradient(x, torch.Tensor.zero_))
 
 
+@pytest.mark.parametrize("kind", ["built", "converted"])
+@pytest.mark.parametrize("device", ["cpu", "triton"], indirect=True)
+def test_with_memory_efficient_a_2d_stem_saves_no_output_of_its_convolution(kind, device):
+    model, x = twins(kind)[0].to(device), images(device=device)
+    stem_outputs, found = model.features.conv0(x).numel(), []
+    for flag in (False, True):
+        model.features.denseblock1.denselayer1.memory_efficient, saved = flag, []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t, s=saved: s.append(t) or t, lambda t: t
+        ):
+            y = model(x)
+        found.append(torch.autograd.grad(y.sum(), model.features.conv0.weight))
+        assert (stem_outputs in [tensor.numel() for tensor in saved]) != flag
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
 def test_a_3d_stem_saves_no_output_of_its_convolution():
     stem = dk.DenseNet(4, (1,), 16, in_channels=1, spatial_dims=3).features[:4]
     x, saved = torch.randn(2, 1, 16, 16, 16), []
