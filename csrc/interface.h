@@ -64,6 +64,7 @@ struct Moments {
 struct Norm {
   Vector mean, var, gamma, beta;
   double eps;
+  Index linear;  // no ReLU follows; only in an ActivateCall
 };
 
 struct Correction {

@@ -8,8 +8,9 @@ from .dispatch import layouts, obstacles, patches, stock_modules, validation
 from .dispatch.descriptions import Ineligible
 from .dispatch.matcher import Matcher
 from .errors import InputError
-from .kernels.protocol import Activation
-from .schedule.stage import BatchNorm, Signature, Unit
+from .kernels.activations import RELU
+from .kernels.protocol import Window
+from .schedule.stage import BatchNorm, Convolution, Signature, Unit
 from .torch_internals import is_plain
 
 
@@ -28,7 +29,7 @@ def bn_relu_conv(
     """`conv(relu(batch_norm(x)), conv_weight)` in 1D, 2D or 3D, zero-padded to keep the size.
 
     The BN arguments are those of `torch.nn.functional.batch_norm`; in training, running statistics
-    that are given are updated in place. Kernel sides must be odd, and sides of 1 and 3 are fused.
+    that are given are updated in place. Kernel sides must be odd.
     """
     sides = conv_weight.shape[2:]
     if not 1 <= len(sides) <= 3 or any([side % 2 == 0 for side in sides]):  # noqa: C419
@@ -47,7 +48,8 @@ def bn_relu_conv(
         try:
             given = BatchNorm(bn_weight, bn_bias, running_mean, running_var, eps)
             norm = matcher.batch_norm(x.shape[1], given, training)
-            unit = Unit(norm, Activation.RELU, matcher.convolution(x.shape[1], conv_weight, None))
+            own = Convolution(conv_weight, None, Window.keeping_size(sides))
+            unit = Unit(norm, RELU, matcher.convolution(x.shape[1], own))
             stage, call, _ = matcher.lone(unit, running)
         except Ineligible:
             pass

@@ -118,10 +118,10 @@ def is_plain(tensor: Tensor) -> bool:
     return torch.compiler.is_compiling() or not (tensor.is_neg() or is_zero_tensor(tensor))
 
 
-def conv_keeps_channels_last(x: Tensor, weight: Tensor, stride: Any, padding: Any) -> bool:
+def conv_keeps_channels_last(x: Tensor, weight: Tensor, geometry: Sequence[Any]) -> bool:
     """Whether the library that stock would choose for this convolution can work channels-last."""
-    axes, last = len(stride), x.new_empty([2] * x.dim()).movedim(-1, 1)
-    backend = _select_conv(x, weight, None, stride, padding, [1] * axes, False, [0] * axes, 1)
+    last = x.new_empty([2] * x.dim()).movedim(-1, 1)
+    backend = _select_conv(x, weight, None, *geometry)
     return bool(_conv_format(last, last, backend) != torch.contiguous_format)
 
 

@@ -224,12 +224,12 @@ class NormBackward {
   void clear() { std::memset(sums_, 0, 2 * padded_ * sizeof(double)); }
 
   // It offers the tile each activation in its gradient's place.
-  template <class Rows = Tile>
+  template <bool Relu = true, class Rows = Tile>
   void write(const Rows& tile, Range columns, const Matrix& x, const Activation& activation,
              const Sink& sink) {
     typed(x.data, x.dtype, [&]<class T>(T* values) {
       for_groups(columns.first, columns.last, [&](auto group) {
-        write_group(tile, group, values, x.stride, static_cast<T*>(sink.partial.data),
+        write_group<Relu>(tile, group, values, x.stride, static_cast<T*>(sink.partial.data),
                     sink.partial.stride, sink.accumulate, activation);
       });
     });
@@ -256,7 +256,7 @@ class NormBackward {
   }
 
  private:
-  template <class Rows, class Columns, class T>
+  template <bool Relu, class Rows, class Columns, class T>
   DK_NOINLINE void write_group(const Rows tile, const Columns group, const T* x, Index x_stride,
                                T* partial, Index stride, bool accumulate,
                                const Activation activation) {
@@ -271,8 +271,8 @@ class NormBackward {
       if (activation.present()) {
         group.each([&](int v, Index c, auto n) DK_LAMBDA {
           const Vec value = load(values + c, n), before_relu = affine[v](value);
-          tile.replace(row, c, n, relu(before_relu));
-          g[v] = before_relu <= 0 ? Vec{} : g[v];
+          tile.replace(row, c, n, Relu ? relu(before_relu) : before_relu);
+          if (Relu) g[v] = before_relu <= 0 ? Vec{} : g[v];
           sum[v] += g[v];
           moment[v] = multiply_add(g[v], value - affine[v].mean, moment[v]);
           g[v] *= affine[v].scale;

@@ -6,13 +6,14 @@ opaque. Operators take no tuples, so each ends with the fields of `_Flat`.
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..kernels.protocol import Activation, Grid, Window, as_matrix
+from ..kernels.activations import Activation
+from ..kernels.protocol import Grid, Window, as_matrix
 from ..kernels.queue import Tensors
 from ..plan import cache, passes, shapes
 from ..schedule.buffers import Saved
@@ -20,7 +21,8 @@ from ..schedule.stage import BatchNorm, Convolution, Dropout, Options, Outline, 
 from . import function
 
 _FLAT = (
-    "int[] chain_lengths, bool[] present, float[] eps, str activations, int[] kernel_sizes, "
+    "int[] chain_lengths, bool[] present, float[] eps, str activations, "
+    "float[] activation_arguments, int[] kernel_sizes, int[] dilations, int[] groups, "
     "float[] drop_rates, SymInt[] pool, bool maximum, int[] entry, str backend, ScalarType dtype, "
     "bool prepend, bool recompute, bool channels_last"
 )
@@ -38,8 +40,11 @@ class _Flat(NamedTuple):
     chain_lengths: list[int]  # of each layer, and then of the tail
     present: list[bool]  # for each of each unit's `tensors()`
     eps: list[float]
-    activations: str
+    activations: str  # each name, with a mark for each of its arguments
+    activation_arguments: list[float]
     kernel_sizes: list[int]
+    dilations: list[int]
+    groups: list[int]
     drop_rates: list[float]
     pool: list[int]
     maximum: bool
@@ -53,12 +58,17 @@ class _Flat(NamedTuple):
     @staticmethod
     def of(outline: Outline) -> "_Flat":
         units, options, window = outline.units, outline.options, outline.window
+        activations = [unit.activation for unit in units]
+        windows = [unit.conv.window for unit in units if unit.conv is not None]
         return _Flat(
             [len(chain) for chain in (*outline.layers, outline.tail)],
             [tensor is not None for unit in units for tensor in unit.tensors()],
             [unit.norm.eps for unit in units],
-            " ".join([unit.activation.value for unit in units]),
-            [side for unit in units if unit.conv is not None for side in unit.conv.window.size],
+            " ".join([each.name + "*" * len(each.arguments) for each in activations]),
+            [argument for each in activations for argument in each.arguments],
+            [side for each in windows for side in each.size],
+            [step for each in windows for step in each.dilation or each.stride],
+            [each.groups for each in windows],
             [0.0 if unit.dropout is None else unit.dropout.rate for unit in units],
             _listed(window), window is not None and window.maximum,
             _listed(None if outline.entry is None else outline.entry.window),
@@ -67,24 +77,31 @@ class _Flat(NamedTuple):
 
     def outline(self, axes: int) -> Outline:
         present, sides = iter([flag or None for flag in self.present]), iter(self.kernel_sizes)
-        units = []
+        steps, groups, units = iter(self.dilations), iter(self.groups), []
+        arguments = iter(self.activation_arguments)
         for eps, name, rate in zip(
             self.eps, self.activations.split(), self.drop_rates, strict=True
         ):
-            flags: Any = list(itertools.islice(present, 6))
-            *vectors, weight, bias = flags
-            window = weight and Window.keeping_size(list(itertools.islice(sides, axes)))
+            *vectors, weight, bias = _take(present, 6)
+            window = weight and Window.keeping_size(
+                _take(sides, axes), _take(steps, axes), next(groups)
+            )
             conv, dropout = weight and Convolution(weight, bias, window), Dropout(rate)
             norm = BatchNorm._make([*vectors, eps])
-            units.append(Unit(norm, Activation(name), conv, dropout if rate else None))
+            activation = Activation(name.rstrip("*"), _take(arguments, name.count("*")))
+            units.append(Unit(norm, activation, conv, dropout if rate else None))
         rest = iter(units)
-        *layers, tail = [tuple(itertools.islice(rest, length)) for length in self.chain_lengths]
+        *layers, tail = [_take(rest, length) for length in self.chain_lengths]
         options = Options(
             self.backend, self.dtype, self.prepend, self.recompute, self.channels_last, True
         )
         first: Any = _window(self.entry, False)
         entry = first and Convolution._make([True, None, first])
         return Outline(tuple(layers), tail, _window(self.pool, self.maximum), options, entry)
+
+
+def _take(values: Iterator[Any], count: int) -> tuple[Any, ...]:
+    return tuple(itertools.islice(values, count))
 
 
 def _listed(window: Window | None) -> list[int]:

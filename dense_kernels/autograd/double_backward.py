@@ -65,8 +65,9 @@ def gradients(
 
 def _convolve(x: Tensor, conv: Convolution, dtype: torch.dtype) -> Tensor:
     weight, bias, window = conv
+    geometry = window.stride, window.padding, window.dilation or 1, window.groups
     operands = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-    y: Tensor = getattr(functional, f"conv{x.dim() - 2}d")(*operands, window.stride, window.padding)
+    y: Tensor = getattr(functional, f"conv{x.dim() - 2}d")(*operands, *geometry)
     return y
 
 

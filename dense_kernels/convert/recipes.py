@@ -72,9 +72,10 @@ def _containers(tracer: Tracer) -> tuple[Container, ...]:
 
 
 def spelling(steps: list[Step]) -> str:
-    """A letter for each step: Norm, ReLU, Conv, Dropout, Average or Max pool, Global pool."""
+    """A letter for each step: Norm, ReLU or the like, Conv, Dropout, and Average, Max or Global pool."""
     letters = {
-        "R": (nn.ReLU,), "C": stock_modules.CONVS, "D": stock_modules.DROPOUTS, "A": stock_modules.AVERAGE_POOLS,
+        "R": tuple(stock_modules.ACTIVATIONS), "C": stock_modules.CONVS,
+        "D": stock_modules.DROPOUTS, "A": stock_modules.AVERAGE_POOLS,
         "M": stock_modules.MAX_POOLS, "G": stock_modules.GLOBAL_POOLS, "": (nn.Identity,),
     }  # fmt: skip
 

@@ -98,6 +98,12 @@ def _flatten(start_dim: int = 0, end_dim: int = -1) -> Function:
 _FUNCTIONS: dict[Any, Callable[..., Function]] = {
     **dict.fromkeys((functional.relu, torch.relu, Tensor.relu), _relu),
     **dict.fromkeys((torch.relu_, Tensor.relu_), lambda: _relu(True)),
+    functional.leaky_relu: lambda negative_slope=0.01, inplace=False: Function(
+        nn.LeakyReLU, (negative_slope, inplace)
+    ),
+    functional.elu: lambda alpha=1.0, inplace=False: Function(nn.ELU, (alpha, inplace)),
+    functional.silu: lambda inplace=False: Function(nn.SiLU, (inplace,)),
+    functional.gelu: lambda approximate="none": Function(nn.GELU, (approximate,)),
     **dict.fromkeys((torch.flatten, Tensor.flatten), _flatten),
     **{
         getattr(functional, f"{name}{axes}d"): make(cls)

@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..kernels.protocol import Activation, Window
+from ..kernels.activations import Activation
+from ..kernels.protocol import Window
 from ..torch_internals import is_plain
 from . import obstacles, stock_modules
 from .descriptions import Ineligible, Step
-
-_ACTIVATIONS = {nn.ReLU: Activation.RELU}
 
 
 class UnitModules(NamedTuple):
@@ -19,6 +18,7 @@ class UnitModules(NamedTuple):
     skipped: list[Any]  # every module whose call the unit stands for
     end: int  # the step after it
     conv: Any = None
+    window: Window | None = None
     dropout: Any = None
 
 
@@ -39,9 +39,9 @@ def activated_norm(steps: Sequence[Any], at: int) -> UnitModules:
     if kind.activates and type(norm.drop) is not nn.Identity:
         raise Ineligible(f"a {type(norm).__name__} has dropout inside")
     after = [norm.act, norm.drop] if kind.activates else list(steps[at + 1 : at + 2])
-    if not after or type(after[0]) not in _ACTIVATIONS:
-        raise Ineligible(f"expected a ReLU, found {_name(after)}")
-    return UnitModules(norm, _ACTIVATIONS[type(after[0])], [norm, *after], at + 2 - kind.activates)
+    if not after or (activation := stock_modules.activation_of(after[0])) is None:
+        raise Ineligible(f"expected an activation such as ReLU, found {_name(after)}")
+    return UnitModules(norm, activation, [norm, *after], at + 2 - kind.activates)
 
 
 def with_convolution(unit: UnitModules, steps: Sequence[Any]) -> UnitModules:
@@ -50,21 +50,20 @@ def with_convolution(unit: UnitModules, steps: Sequence[Any]) -> UnitModules:
         raise Ineligible(f"expected a convolution, found {_name(rest)}")
     conv = rest[0]
     plain = type(conv) in stock_modules.CONVS and is_plain(weight := conv.weight)
-    window = window_of(weight.shape[2:] if plain else conv.kernel_size)
-    if conv.stride != window.stride or conv.dilation != window.stride or conv.groups != 1:
-        raise Ineligible("a convolution is strided, dilated or grouped")
-    if (conv.padding != "same" and conv.padding != window.padding) or conv.padding_mode != "zeros":
+    sides = weight.shape[2:] if plain else conv.kernel_size
+    if conv.stride != (1,) * len(sides) or any([side % 2 == 0 for side in sides]):  # noqa: C419
+        raise Ineligible("a convolution is strided, or has a side of even size")
+    dilation = stock_modules.per_axis(conv.dilation, len(sides))
+    if len(dilation) != len(sides) or min(dilation) < 1:
+        raise Ineligible("a convolution's dilation does not suit its weight")
+    window = Window.keeping_size(sides, dilation, conv.groups)
+    padding = stock_modules.per_axis(conv.padding, len(sides))
+    if (conv.padding != "same" and padding != window.padding) or conv.padding_mode != "zeros":
         raise Ineligible("a convolution is not padded with zeros to keep the size")
     taken = rest if len(rest) > 1 and type(rest[1]) in stock_modules.DROPOUTS else rest[:1]
     dropout = taken[1] if len(taken) > 1 else None
     skipped, end = [*unit.skipped, *taken], unit.end + len(taken)
-    return UnitModules(unit.norm, unit.activation, skipped, end, conv, dropout)
-
-
-def window_of(sides: Sequence[int]) -> Window:
-    if any([side != 1 and side != 3 for side in sides]):  # noqa: C419
-        raise Ineligible(f"a convolution's kernel is {'x'.join([str(side) for side in sides])}")
-    return Window.keeping_size(sides)
+    return UnitModules(unit.norm, unit.activation, skipped, end, conv, window, dropout)
 
 
 def _name(steps: Sequence[Step]) -> str:

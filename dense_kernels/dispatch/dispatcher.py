@@ -54,6 +54,17 @@ class _Run(NamedTuple):
     def backend(self) -> str:
         return self.calls[0].outline.options.backend
 
+    def reason(self, backends: str) -> str:
+        """For `explain`: why not all of its convolutions are our own, given the backend's reason."""
+        units = (
+            [unit for call in self.calls for unit in call.outline.units]
+            if reports.is_recording()
+            else []
+        )
+        if all([unit.is_fusable for unit in units]):  # noqa: C419
+            return backends
+        return "the library's convolutions serve other activations than ReLU, and other kernels than 1x1 and 3x3"
+
 
 def run_composite(module: Composite, x: Tensor) -> Tensor | None:
     """The module's output, or None if its stock `forward` must run."""
@@ -87,7 +98,7 @@ def run_block(block: Dense, x: Tensor) -> Tensor | None:
     except Ineligible as ineligible:
         reports.report(block, None, ineligible.args[0], warn=x.numel() > 0 and backend != "stock")
         return None
-    reports.report(block, run.backend, reason)
+    reports.report(block, run.backend, run.reason(reason))
     return _execute(run, x, run.channels_last)
 
 
@@ -222,7 +233,7 @@ def _match(
     except Ineligible:
         return None
     for block in run.blocks:
-        reports.report(steps[at + block], run.backend, _choice(x)[1])  # type: ignore[arg-type]
+        reports.report(steps[at + block], run.backend, run.reason(_choice(x)[1]))  # type: ignore[arg-type]
     return run
 
 

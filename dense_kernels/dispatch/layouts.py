@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.protocol import Grid, is_channels_last
+from ..kernels.reference import conv_geometry
 from ..schedule.stage import Chain, Convolution, Signature, Stage
 from ..torch_internals import conv_keeps_channels_last
 
@@ -48,8 +49,8 @@ def _keeps_last(conv: Convolution, grid: Grid, dtype: torch.dtype) -> bool:
     if torch.compiler.is_compiling() or len(grid.sizes) == 1:
         return len(grid.sizes) > 1
     one = weight.new_empty((), dtype=dtype)
-    x = one.expand(grid.batch, weight.shape[1], *grid.sizes)
-    return conv_keeps_channels_last(x, one.expand(weight.shape), window.stride, window.padding)
+    x = one.expand(grid.batch, weight.shape[1] * window.groups, *grid.sizes)
+    return conv_keeps_channels_last(x, one.expand(weight.shape), conv_geometry(window))
 
 
 def after(stage: Stage, x: Signature, layout: Layout, on_cpu: bool) -> tuple[bool, Layout]:

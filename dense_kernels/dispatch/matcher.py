@@ -11,6 +11,7 @@ from .. import kernels
 from ..autograd.call import Call
 from ..autograd.running_stats import Running
 from ..errors import InputError
+from ..kernels.activations import RELU
 from ..kernels.protocol import Grid, Window
 from ..schedule.stage import BatchNorm, Convolution, Dropout, Options, Signature, Stage, Unit
 from ..torch_internals import is_plain
@@ -160,11 +161,12 @@ class Matcher:
         self, steps: Sequence[Step], channels: int
     ) -> tuple[list[_Found], Window | None, int]:
         modules = dense_layer.activated_norm(steps, 0)
-        if (window := self._window(steps[modules.end :])) is None:
+        pools = steps if modules.activation == RELU else []  # only those kernels exist
+        if (window := self._window(pools[modules.end :])) is None:
             modules = dense_layer.with_convolution(modules, steps)
         found = self._unit(modules, channels)
         if (conv := found.unit.conv) is not None:
-            window = self._window(steps[modules.end :])
+            window = self._window(pools[modules.end :])
             commutes = math.prod(conv.window.size) == 1 and found.unit.dropout is None
             window = window if window is not None and commutes and not window.maximum else None
         if window is not None:
@@ -186,11 +188,11 @@ class Matcher:
             require_unobserved(step)
         norm, running, group = self._norm(modules.norm, channels)
         conv, dropout = modules.conv, modules.dropout
-        if conv is not None:
+        if modules.window is not None:
             if type(conv) is not stock_modules.CONVS[self.axes - 1]:
                 raise Ineligible(f"expected a Conv{self.axes}d, found {type(conv).__name__}")
             own = [_attribute(conv, conv._parameters, name) for name in ("weight", "bias")]
-            conv = self.convolution(channels, *own)
+            conv = self.convolution(channels, Convolution(own[0], own[1], modules.window))
         if dropout is not None:
             by_channel = type(dropout) in stock_modules.CHANNEL_DROPOUTS
             fits = not by_channel or type(dropout) is stock_modules.CHANNEL_DROPOUTS[self.axes - 1]
@@ -256,8 +258,9 @@ class Matcher:
         own = self.x.dtype
         return dtype == own or (dtype == torch.float32 and own in (torch.bfloat16, torch.float16))
 
-    def convolution(self, channels: int, weight: Tensor, bias: Tensor | None) -> Convolution:
+    def convolution(self, channels: int, conv: Convolution) -> Convolution:
         """One of stride 1 that keeps the size."""
+        weight, bias, window = conv
         for tensor in (weight, bias):
             if tensor is None:
                 continue
@@ -268,7 +271,7 @@ class Matcher:
         outputs, inputs, *sides = weight.shape
         if len(sides) != self.axes:
             raise Ineligible("a convolution's weight has another number of axes than its input")
-        validation.check_channels(self.x, inputs, channels)
+        validation.check_channels(self.x, inputs * window.groups, channels)
         if outputs == 0 or inputs == 0 or (bias is not None and bias.shape != (outputs,)):
             raise Ineligible("a convolution has no channels, or a bias of the wrong shape")
-        return Convolution(weight, bias, dense_layer.window_of(sides))
+        return conv

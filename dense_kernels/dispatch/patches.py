@@ -29,7 +29,8 @@ METHODS = (
 )
 _STATE = re.compile(
     "weight|bias|running_(mean|var)|num_batches_tracked|training|eps|momentum|track_running_stats|"
-    "kernel_size|stride|padding(_mode)?|dilation|groups|ceil_mode|output_size|p|inplace"
+    "kernel_size|stride|padding(_mode)?|dilation|groups|ceil_mode|output_size|p|inplace|"
+    "negative_slope|alpha|approximate"
 )
 # The functions behind each kind of module, wherever torch has one of that name.
 _OWNERS = {
@@ -42,6 +43,8 @@ _FUNCTIONS = {
     r"Conv(\d)d": "conv{}d",
     r".*BatchNorm.*": "batch_norm add_",
     r"ReLU": "relu relu_",
+    r"LeakyReLU": "leaky_relu leaky_relu_",
+    r"(ELU|GELU|SiLU|Mish|Hardswish)": "{0} {0}_",
     r"MaxPool(\d)d": "max_pool{}d",
     r"AvgPool(\d)d": "avg_pool{}d",
     r"AdaptiveAvgPool(\d)d": "adaptive_avg_pool{}d",
@@ -119,7 +122,7 @@ def _functions_of(cls: type) -> Iterator[tuple[str, object, str]]:
             for label, owner in _OWNERS.items():
                 yield from [
                     (label, owner, name)
-                    for name in names.format(*match.groups()).split()
+                    for name in names.format(*match.groups()).lower().split()
                     if hasattr(owner, name)
                 ]
 

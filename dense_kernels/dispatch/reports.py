@@ -33,11 +33,15 @@ def recording() -> Iterator[list[Decision]]:
         _local.decisions = None
 
 
+def is_recording() -> bool:
+    return not torch.compiler.is_compiling() and getattr(_local, "decisions", None) is not None
+
+
 def report(block: nn.Module, backend: str | None, reason: str = "", warn: bool = False) -> None:
     if torch.compiler.is_compiling():
         return
-    if (decisions := getattr(_local, "decisions", None)) is not None:
-        decisions.append(Decision(block, backend, reason))
+    if is_recording():
+        _local.decisions.append(Decision(block, backend, reason))
     elif (
         warn and block.training and torch.is_grad_enabled() and reason not in _warned.get(block, ())
     ):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from ..kernels.activations import RELU, Activation
 from ..kernels.protocol import Window
 from ..torch_internals import is_plain
 from .descriptions import FunctionalDropout, Step
@@ -40,9 +41,13 @@ MAX_POOLS = (nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d)
 GLOBAL_POOLS = (nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d, nn.AdaptiveAvgPool3d)
 CHANNEL_DROPOUTS = (nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 DROPOUTS = (FunctionalDropout, nn.Dropout, *CHANNEL_DROPOUTS)
+ACTIVATIONS = {
+    nn.ReLU: "relu", nn.LeakyReLU: "leaky_relu", nn.ELU: "elu", nn.GELU: "gelu", nn.SiLU: "silu",
+    nn.Mish: "mish", nn.Hardswish: "hardswish",
+}  # fmt: skip
 _STOCK = frozenset((
     *CONVS, *AVERAGE_POOLS, *MAX_POOLS, *GLOBAL_POOLS, *DROPOUTS[1:],
-    nn.ReLU, nn.Identity, nn.Flatten, nn.Sequential,
+    *ACTIVATIONS, nn.Identity, nn.Flatten, nn.Sequential,
 ))  # fmt: skip
 
 
@@ -67,6 +72,18 @@ def is_stock(step: Step) -> bool:
 def norm_kind(step: Step) -> NormKind | None:
     cls = type(step)
     return _NORMS.get(cls) or _FOREIGN_NORMS.get((cls.__module__, cls.__name__))
+
+
+def activation_of(step: Any) -> Activation | None:
+    if (cls := type(step)) is nn.ReLU:
+        return RELU
+    if cls is nn.LeakyReLU or cls is nn.ELU:
+        argument = step.alpha if cls is nn.ELU else step.negative_slope
+        # In place and with a negative one, stock has no gradient.
+        plain = type(argument) in (int, float) and argument >= 0
+        return Activation(ACTIVATIONS[cls], (float(argument),)) if plain else None
+    exact = cls is not nn.GELU or step.approximate == "none"
+    return Activation(ACTIVATIONS[cls]) if cls in ACTIVATIONS and exact else None
 
 
 def uses_batch_statistics(norm: nn.Module, kind: NormKind) -> bool:
@@ -109,5 +126,5 @@ def window_of(step: Step, sizes: tuple[int, ...]) -> Window | None:
     )
     if not len(size) == len(window.stride) == len(window.padding) == axes:
         return None
-    valid = [s > 0 and k > 0 and 0 <= 2 * p <= k for k, s, p in zip(*window[1:], strict=True)]
+    valid = [s > 0 and k > 0 and 0 <= 2 * p <= k for k, s, p in zip(*window[1:4], strict=True)]
     return window if all(valid) else None

@@ -71,7 +71,7 @@ def check_size(x: Tensor, windows: Sequence[Window]) -> None:
     """Raises unless `x` is large enough to pass through all of `windows` in turn."""
     for axis, name in enumerate(_AXIS_NAMES[x.dim() - 2]):
         least = 1
-        for _, size, stride, padding in reversed(windows):
+        for _, size, stride, padding, *_ in reversed(windows):
             least = max(1, (least - 1) * stride[axis] + size[axis] - 2 * padding[axis])
         if x.shape[2 + axis] < least:
             raise InputError(
@@ -108,7 +108,7 @@ def check_steps(steps: Sequence[Step], x: Tensor) -> int:
     followed = len(steps)
     for at, step in enumerate(steps):
         if isinstance(step, FunctionalDropout) or type(step) in (
-            nn.ReLU,
+            *stock_modules.ACTIVATIONS,
             nn.Identity,
             *stock_modules.DROPOUTS,
         ):

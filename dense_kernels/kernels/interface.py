@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from . import protocol
+from .activations import IDENTITY
 from .native import DTYPES
 from .protocol import three_axes
 from .queue import Queue
@@ -35,7 +36,7 @@ Grid = namedtuple("Grid", "batch size")
 Window = namedtuple("Window", "maximum size stride padding")
 Weight = namedtuple("Weight", "data dtype channels_last side")
 Image = namedtuple("Image", "data dtype channels size batch_stride channel_stride stride window")
-Norm = namedtuple("Norm", "mean var gamma beta eps")
+Norm = namedtuple("Norm", "mean var gamma beta eps linear")
 Gradient = namedtuple("Gradient", "partial values correction")
 Sink = namedtuple("Sink", "partial accumulate dgamma dbeta correction")
 Host = namedtuple("Host", "workspace workspace_bytes threads upcoming upcoming_rows")
@@ -57,7 +58,7 @@ SpinCall = namedtuple("SpinCall", "bfloat16_operands")
 Copy = namedtuple("Copy", "features matrix rows_per_block")  # of csrc/cuda/layout.cuh
 
 NO_MATRIX, NO_MOMENTS, _NO_CORRECTION = Matrix(0, 0, 0, 0), (0, 0), (0, 0, 0)
-_NO_NORM = Norm._make([*[Vector(0, 0)] * 4, 0])
+_NO_NORM = Norm._make([*[Vector(0, 0)] * 4, 0, False])
 NO_SINK = Sink(NO_MATRIX, accumulate=0, dgamma=0, dbeta=0, correction=_NO_CORRECTION)
 
 
@@ -118,7 +119,8 @@ def norm(value: protocol.Norm | None) -> Norm:
     if value is None:
         return _NO_NORM
     mean, var, gamma, beta = [Vector(vector, DTYPES[vector.dtype]) for vector in value[:4]]
-    return Norm(mean, var, gamma, beta, *struct.unpack("q", struct.pack("d", value.eps)))
+    (eps,) = struct.unpack("q", struct.pack("d", value.eps))
+    return Norm(mean, var, gamma, beta, eps, linear=value.activation == IDENTITY)
 
 
 def gradient(value: protocol.Gradient) -> Gradient:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..errors import BackendWarning, LaunchError, NoKernelError
+from .activations import IDENTITY, RELU
 from .protocol import (
     Conv,
     Gradient,
@@ -41,10 +42,16 @@ def _kind(conv: Conv, direction: str) -> str:
     return f"{'3x3' if math.prod(conv.window.size) > 1 else '1x1'} {direction}"
 
 
+def _is_ours(norm: Norm | None, conv: Conv) -> bool:
+    return conv.window.is_fusable and (norm is None or norm.activation == RELU)
+
+
 def _operands(window: Window, dtype: torch.dtype, *tensors: Tensor) -> tuple[Window, list[Tensor]]:
     """Channels-last tensors of `dtype`. PyTorch has that layout for two and three axes only."""
     if len(window.size) == 1:
-        window = Window(False, (1, *window.size), (1, *window.stride), (0, *window.padding))
+        _, size, stride, padding, dilation, groups = window
+        dilation = dilation and (1, *dilation)
+        window = Window(False, (1, *size), (1, *stride), (0, *padding), dilation, groups)
         tensors = tuple(tensor.unsqueeze(2) for tensor in tensors)
     layout = torch.channels_last if len(window.size) == 2 else torch.channels_last_3d
     return window, [
@@ -73,7 +80,7 @@ def _gradients(dy: Tensor, x: Tensor, weight: Tensor, window: Window, *wanted: b
 
 
 def _input_gradient(dy: Tensor, weight: Tensor, window: Window) -> Tensor:
-    unread = dy.new_empty(len(dy), *dy.shape[2:], weight.shape[1]).movedim(-1, 1)
+    unread = dy.new_empty(len(dy), *dy.shape[2:], weight.shape[1] * window.groups).movedim(-1, 1)
     return _matrix(_gradients(dy, unread, weight, window, True, False)[0])
 
 
@@ -143,9 +150,13 @@ class LibraryKernels:
         self, x: Tensor, norm: Norm | None, conv: Conv, out: Tensor, moments: Moments | None,
         then: Norm | None = None,
     ) -> None:  # fmt: skip
-        if self._fused(_kind(conv, "forward"), self._own.conv, x, norm, conv, out, moments, then):
+        args = x, norm, conv, out, moments, then
+        if _is_ours(norm, conv) and self._fused(_kind(conv, "forward"), self._own.conv, *args):
             return
-        if norm is not None or not self._is_operand(x):
+        if norm is not None and norm.activation != RELU:
+            self._own.activate(x, norm._replace(activation=IDENTITY), x := self._operand(x))
+            self.queue.compute(norm.activation.forward, x, True)
+        elif norm is not None or not self._is_operand(x):
             self._own.activate(x, norm, x := self._operand(x))
         self._convolve(as_features(x, conv.grid), conv, out, moments, then)
 
@@ -154,13 +165,25 @@ class LibraryKernels:
         dweight: Tensor | None,
     ) -> None:  # fmt: skip
         args = x, norm, conv, dy, sink, dweight
-        if self._fused(_kind(conv, "backward"), self._own.conv_backward, *args):
+        if _is_ours(norm, conv) and self._fused(
+            _kind(conv, "backward"), self._own.conv_backward, *args
+        ):
             return
         weight, window, grid, _ = conv
         settled = self._settled(dy, grid)
         g = self.queue.produce(x.shape, self._dtype, _input_gradient, settled, weight, window)
+        activation = RELU if norm is None else norm.activation
+        if norm is not None and activation != RELU:
+            norm, before = (
+                norm._replace(activation=IDENTITY),
+                self.queue.empty(x.shape, self._dtype),
+            )
+            self._own.activate(x, norm, before)
+            g = self.queue.produce(x.shape, self._dtype, activation.backward, g, before)
         self._own.activate_backward(x, norm, g, sink)
         if dweight is not None:
+            if activation != RELU:
+                self.queue.compute(activation.forward, g, True)
             activated = as_features(g, grid)
             self.queue.compute(_weight_gradient, settled, activated, weight, window, dweight)
 

@@ -5,7 +5,6 @@ a wider one. Its rows run over the batch and then the spatial axes. Every per-ch
 one entry for each column of the matrix that it travels with.
 """
 
-import enum
 import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, Protocol
@@ -13,6 +12,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from .activations import RELU, Activation
 from .queue import Queue
 
 _WIDEST_ROW = 2**22  # a GPU addresses the rows of one tile with 32 bits
@@ -40,11 +40,24 @@ class Window(NamedTuple):
     size: tuple[int, ...]
     stride: tuple[int, ...]
     padding: tuple[int, ...]
+    dilation: tuple[int, ...] | None = None  # the last two only where a convolution keeps the size
+    groups: int = 1
 
     @staticmethod
-    def keeping_size(sides: Sequence[int]) -> "Window":
+    def keeping_size(
+        sides: Sequence[int], dilation: Sequence[int] | None = None, groups: int = 1
+    ) -> "Window":
         """That of a convolution of stride 1."""
-        return Window(False, tuple(sides), (1,) * len(sides), tuple([side // 2 for side in sides]))
+        ones = (1,) * len(sides)
+        pairs = [(side, 1 if side == 1 else step) for side, step in zip(sides, dilation or ones)]  # noqa: B905
+        padding, steps = [side // 2 * step for side, step in pairs], [step for _, step in pairs]
+        dilated = None if tuple(steps) == ones else tuple(steps)
+        return Window(False, tuple(sides), ones, tuple(padding), dilated, groups)
+
+    @property
+    def is_fusable(self) -> bool:
+        """Whether our own kernels have this convolution of stride 1."""
+        return self.dilation is None and self.groups == 1 and max(self.size) <= 3
 
     def pooled(self, grid: Grid) -> Grid:
         axes = zip(grid.sizes, self.size, self.stride, self.padding, strict=True)
@@ -58,18 +71,6 @@ class Moments(NamedTuple):
     var: Tensor
 
 
-class Activation(enum.StrEnum):
-    """The pointwise function after a norm. These methods define it."""
-
-    RELU = enum.auto()
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x.relu()
-
-    def backward(self, g: Tensor, y: Tensor) -> Tensor:
-        return g.masked_fill(y <= 0, 0)
-
-
 class Norm(NamedTuple):
     """`activation((x - mean) * s + beta)`, with `s = gamma * rstd` and `rstd = (var + eps) ** -0.5`."""
 
@@ -78,7 +79,7 @@ class Norm(NamedTuple):
     gamma: Tensor
     beta: Tensor
     eps: float
-    activation: Activation = Activation.RELU
+    activation: Activation = RELU
 
 
 class Conv(NamedTuple):
@@ -175,7 +176,8 @@ class Kernels(Protocol):
         self, x: Tensor, norm: Norm | None, conv: Conv, out: Tensor, moments: Moments | None,
         then: Norm | None = None,
     ) -> None:  # fmt: skip
-        """`out = then(conv(norm(x)))`, for sides of 1 or 3 that keep the size.
+        """`out = then(conv(norm(x)))`, which keeps the size. A device's own takes only a ReLU
+        and a window that `is_fusable`.
 
         It takes `moments` or `then`, never both.
         """

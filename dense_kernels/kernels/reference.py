@@ -35,11 +35,12 @@ def _rstd(norm: Norm) -> Tensor:
     return (_wide(norm.var) + norm.eps).rsqrt()
 
 
+def _normalised(x: Tensor, norm: Norm) -> Tensor:
+    return (x - _wide(norm.mean)).mul_(norm.gamma * _rstd(norm)).add_(norm.beta)
+
+
 def _activate(x: Tensor, norm: Norm | None) -> Tensor:
-    if norm is None:
-        return x
-    normalised = (x - _wide(norm.mean)).mul_(norm.gamma * _rstd(norm)).add_(norm.beta)
-    return norm.activation.forward(normalised)
+    return x if norm is None else norm.activation.forward(_normalised(x, norm), in_place=True)
 
 
 def _settled(gradient: Gradient) -> Tensor:
@@ -49,12 +50,12 @@ def _settled(gradient: Gradient) -> Tensor:
     return (partial - correction.offset).sub_((values - correction.mean).mul_(correction.slope))
 
 
-def _norm_backward(g: Tensor, x: Tensor, activated: Tensor, norm: Norm | None, sink: Sink) -> None:
+def _norm_backward(g: Tensor, x: Tensor, norm: Norm | None, sink: Sink) -> None:
     if norm is not None:
         assert sink.dbeta is not None and sink.dgamma is not None
         rstd = _rstd(norm)
         scale = norm.gamma * rstd
-        g = norm.activation.backward(_wide(g), activated)
+        g = norm.activation.backward(_wide(g), _normalised(x, norm))
         sink.dbeta.copy_(g.sum(0))
         sink.dgamma.copy_((x - _wide(norm.mean)).mul_(g).sum(0) * rstd)
         if sink.correction is not None:
@@ -71,7 +72,14 @@ def _norm_backward(g: Tensor, x: Tensor, activated: Tensor, norm: Norm | None, s
 def conv_geometry(window: Window) -> tuple[Any, ...]:
     """Stride, padding, dilation, transposed, output padding and groups."""
     axes = len(window.size)
-    return window.stride, window.padding, [1] * axes, False, [0] * axes, 1
+    return (
+        window.stride,
+        window.padding,
+        window.dilation or [1] * axes,
+        False,
+        [0] * axes,
+        window.groups,
+    )
 
 
 def _padding(window: Window) -> list[int]:
@@ -152,7 +160,7 @@ class ReferenceKernels:
         )
         if dweight is not None:
             dweight.copy_(dw)
-        _norm_backward(_rows(g), x, activated, norm, sink)
+        _norm_backward(_rows(g), x, norm, sink)
 
     def enter(self, image: Tensor, conv: Conv, out: Tensor, moments: Moments | None) -> None:
         out.copy_(self._convolved(image, conv))
@@ -194,10 +202,9 @@ class ReferenceKernels:
         self, x: Tensor, norm: Norm, grid: Grid, window: Window, dy: Tensor, argmax: Tensor | None,
         sink: Sink,
     ) -> None:  # fmt: skip
-        activated = _activate(x, norm)
         pooled = window.pooled(grid)
         upstream = as_features(_wide(dy), pooled)
-        g = as_features(torch.zeros_like(activated), grid)
+        g = as_features(torch.zeros_like(x, dtype=statistics_dtype(x.dtype)), grid)
         if argmax is None:
             tiles = _tiles(g, window, pooled)
             for dim in range(3, tiles.dim(), 2):
@@ -208,14 +215,14 @@ class ReferenceKernels:
             for place, tap in enumerate(_taps(g, window, pooled)):
                 tap.add_(upstream.where(as_features(argmax, pooled) == place, 0))
             g = pad(g, [-side for side in _padding(window)])
-        _norm_backward(_rows(g), x, activated, norm, sink)
+        _norm_backward(_rows(g), x, norm, sink)
 
     def activate(self, x: Tensor, norm: Norm | None, out: Tensor) -> None:
         out.copy_(_activate(x, norm))
 
     def activate_backward(self, x: Tensor, norm: Norm | None, g: Tensor, sink: Sink) -> None:
         activated = _activate(x, norm)
-        _norm_backward(g, x, activated, norm, sink)
+        _norm_backward(g, x, norm, sink)
         g.copy_(activated)
 
     def settle(self, gradient: Gradient, out: Tensor) -> None:

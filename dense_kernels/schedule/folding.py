@@ -25,6 +25,7 @@ def _chain(chain: Chain) -> Chain:
         mean = mean.to(statistics_dtype(mean.dtype)) - bias
     # A channel with no scale and no positive shift never opens. One stays, to pass on any NaN.
     kept = (gamma != 0) | (beta > 0) | (var < 0)
+    kept |= not (first.is_fusable and second.is_fusable)
     kept[0] |= ~kept.any()
     norm = BatchNorm(gamma[kept], beta[kept], mean[kept], var[kept], second.norm.eps)
     narrow, wide = first.conv.weight, second.conv.weight

@@ -94,7 +94,7 @@ class _Forward(Pass):
         (first, second), span = self.units[index : index + 2], self.columns.reads[index + 1]
         z = leading(self.inner_matrix(self.pixels, span.width), span.width)
         needed_later = self.save or second.batch_statistics or not first.is_plain
-        if self.kernels.activates_outputs and not needed_later:
+        if self.kernels.activates_outputs and second.is_fusable and not needed_later:
             conv, then = self.conv(index, grid), self.norm(index + 1)
             self.kernels.conv(x, self.norm(index), conv, z, None, then)
             self.convolve(index + 1, z, None, grid, out, moments)

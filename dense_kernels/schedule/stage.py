@@ -13,7 +13,8 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from ..kernels.protocol import Activation, Grid, Window, row_stride
+from ..kernels.activations import RELU, Activation
+from ..kernels.protocol import Grid, Window, row_stride
 
 
 class BatchNorm(NamedTuple):
@@ -58,6 +59,11 @@ class Unit(NamedTuple):
     def is_plain(self) -> bool:
         """Whether nothing is done to its convolution's output."""
         return self.dropout is None and (self.conv is None or self.conv.bias is None)
+
+    @property
+    def is_fusable(self) -> bool:
+        """Whether our own kernels have it. Otherwise a library multiplies."""
+        return self.activation == RELU and (self.conv is None or self.conv.window.is_fusable)
 
     def tensors(self) -> list[Tensor | None]:
         gamma, beta, mean, var, _ = self.norm

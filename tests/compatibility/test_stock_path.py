@@ -44,7 +44,7 @@ EDITS = {
     "pruning": lambda m: prune.l1_unstructured(layer(m).conv1, "weight", 0.5),
     "spectral norm": lambda m: parametrizations.spectral_norm(layer(m).conv2),
     "group norm": lambda m: setattr(layer(m), "norm2", nn.GroupNorm(2, 32)),
-    "another activation": lambda m: layer(m)._modules.update(relu1=nn.SiLU()),
+    "another activation": lambda m: layer(m)._modules.update(relu1=nn.Tanh()),
     "dilation": _dilate,
     "reflection": lambda m: setattr(layer(m).conv2, "padding_mode", "reflect"),
     "LoRA": lambda m: peft.inject_adapter_in_model(

@@ -248,7 +248,7 @@ class Doubling(torchvision.models.densenet._DenseBlock):
     [
         (lambda: Doubling(2, 8, 2, 4, 0), "uses mul"),
         (_with_group_norm, "GroupNorm"),
-        (lambda: monai.networks.nets.densenet._DenseBlock(2, 2, 8, 2, 4, 0, act="gelu"), "GELU"),
+        (lambda: monai.networks.nets.densenet._DenseBlock(2, 2, 8, 2, 4, 0, act="prelu"), "PReLU"),
         (
             lambda: monai.networks.nets.densenet._DenseBlock(2, 2, 8, 2, 4, 0, norm="instance"),
             "InstanceNorm2d",
@@ -311,9 +311,7 @@ def test_whole_models_pickled_by_the_first_release_still_open():
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"dilation": 2, "padding": 2}, "dilated"),
-        ({"groups": 2, "padding": 1}, "grouped"),
-        ({"kernel_size": 5, "padding": 2}, "kernel is 5x5"),
+        ({"kernel_size": 2, "dilation": 2, "padding": 1}, "even size"),
         ({"padding": 1, "padding_mode": "reflect"}, "not padded with zeros"),
     ],
 )

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 import dense_kernels as dk
 from dense_kernels.dispatch import patches
+from dense_kernels.dispatch.stock_modules import ACTIVATIONS
 from tests.support import assert_same, images, is_fused, python, state_after_step, twins
 
 pytestmark = pytest.mark.filterwarnings("ignore::dense_kernels.SlowPathWarning")
@@ -101,6 +102,8 @@ def test_a_compiled_model_obeys_an_earlier_patch(kind):
         nn.BatchNorm2d(2), nn.BatchNorm2d(2).eval(), nn.Conv2d(2, 2, 1), nn.ReLU(), nn.ReLU(True),
         nn.MaxPool2d(2), nn.AvgPool2d(2), nn.AdaptiveAvgPool2d(1), nn.Dropout(), nn.Dropout2d(),
         nn.Dropout(inplace=True), nn.Flatten(), nn.Identity(), nn.Sequential(nn.Identity()),
+        *[cls() for cls in ACTIVATIONS], nn.LeakyReLU(0.1, True), nn.ELU(1, True), nn.SiLU(True),
+        nn.Mish(True), nn.Hardswish(True),
     ],
     ids=str,
 )  # fmt: skip

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from torch import Tensor
 
+from ..activations import IDENTITY
 from ..interface import Operation
 from ..protocol import (
     Conv,
@@ -134,6 +135,7 @@ class TritonKernels:
         elementwise.activate(
             self.queue, ceil_div(rows, tile["ROWS"]) * ceil_div(channels, tile["COLUMNS"]),
             **input_of(x, norm), **output_of(out), ALIGN=alignment(x, out), **tile,
+            LINEAR=_is_linear(norm),
         )  # fmt: skip
 
     def activate_backward(self, x: Tensor, norm: Norm | None, g: Tensor, sink: Sink) -> None:
@@ -141,6 +143,7 @@ class TritonKernels:
         launch = elementwise.activate_backward.bind(
             0, **input_of(x, norm), gradient=g, gradient_stride=g.stride(0), **sink_of(sink),
             **reducing(norm is not None), ALIGN=alignment(x, g, sink.partial), **tile,
+            LINEAR=_is_linear(norm),
         )  # fmt: skip
         self.space.spread(launch, channels, tile["ROWS"])
         launch.start(self.queue)
@@ -150,6 +153,10 @@ class TritonKernels:
 
     def finish(self) -> None:
         self.space.finish()
+
+
+def _is_linear(norm: Norm | None) -> bool:
+    return norm is not None and norm.activation == IDENTITY
 
 
 def _window_of(window: Window) -> dict[str, int]:

@@ -61,9 +61,9 @@ def activate(
     x: Pointer, x_stride: tl.int32, inputs: tl.int32, pixels: tl.int32,
     mean: Unaligned, var: Unaligned, gamma: Unaligned, beta: Unaligned, eps: tl.float32,
     out: Pointer, out_stride: tl.int32,
-    ALIGN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    LINEAR: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`out = relu(bn(x))`, or a copy of `x`. A tile for each program."""
+    """`out = relu(bn(x))`, with no ReLU if LINEAR; or a copy of `x`. A tile for each program."""
     across = tl.cdiv(inputs, COLUMNS)
     rows = tl.program_id(0) // across * ROWS + tl.arange(0, ROWS)
     columns = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
@@ -72,7 +72,8 @@ def activate(
     a = tl.load(x + row_starts(rows, x_stride, ALIGN)[:, None] + columns[None, :], mask, 0)
     if mean is not None:
         shift, scale, bias = load_norm(mean, var, gamma, beta, eps, columns, has_column)
-        a = relu(normalise(a, shift, scale, bias))
+        a = normalise(a, shift, scale, bias)
+        a = a if LINEAR else relu(a)
     tl.store(out + row_starts(rows, out_stride, ALIGN)[:, None] + columns[None, :], a, mask)
 
 
@@ -83,7 +84,8 @@ def activate_backward(
     gradient: Pointer, gradient_stride: tl.int32,
     partial: Pointer, partial_stride: tl.int32, dgamma: Unaligned, dbeta: Unaligned,
     offset: Unaligned, slope: Unaligned, partials: Pointer, tickets: Pointer, run: tl.int32,
-    ACCUMULATE: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    LINEAR: tl.constexpr, ACCUMULATE: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Takes `run` rows of `gradient` into a `Sink`, and leaves `relu(bn(x))` in their place."""
     across = tl.cdiv(inputs, COLUMNS)
@@ -104,11 +106,11 @@ def activate_backward(
         g = tl.load(own, mask, 0).to(tl.float32)
         if mean is not None:
             before_relu = normalise(a, shift, scale, bias)
-            g = tl.where(before_relu <= 0, 0, g)
+            g = g if LINEAR else tl.where(before_relu <= 0, 0, g)
             total += g
             moment += g * (a.to(tl.float32) - shift[None, :])
             g *= scale[None, :]
-            a = relu(before_relu)
+            a = before_relu if LINEAR else relu(before_relu)
         if ACCUMULATE:
             g += tl.load(to, mask, 0).to(tl.float32)
         tl.store(to, g, mask)

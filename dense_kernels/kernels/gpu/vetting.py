@@ -88,7 +88,7 @@ class _Miniature(trial.Values):
     def arguments(self, planner: Callable[..., Launches], args: Sequence[Any]) -> dict[str, Any]:
         given = dict(zip(list(inspect.signature(planner).parameters)[2:], args, strict=True))
         if (image := given.get("image")) is not None:
-            axes = zip(self.grid.sizes, *given["conv"].window[1:], strict=True)
+            axes = zip(self.grid.sizes, *given["conv"].window[1:4], strict=True)
             sizes = [max((n - 1) * step + side - 2 * pad, 1) for n, side, step, pad in axes]
             self.grid = given["conv"].window.pooled(Grid(self.grid.batch, tuple(sizes)))
             shape = self.grid.batch, image.shape[1], *sizes
