@@ -1,5 +1,6 @@
 """The DenseNet family."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -163,7 +164,11 @@ def _imagenet(
 
 
 def densenet121(weights: Weights = None, *, progress: bool = True, **kwargs: Any) -> DenseNet:
-    """DenseNet-121. `weights` is what `load_weights` takes; the rest goes to `DenseNet`."""
+    """DenseNet-121. `weights` is what `load_weights` takes; the rest goes to `DenseNet`.
+
+    The weights decide `num_classes` and `in_channels`. Another number of classes gets a new
+    classifier, and another number of channels an adapted first convolution.
+    """
     return _imagenet(121, 32, (6, 12, 24, 16), weights, progress, kwargs)
 
 
@@ -193,13 +198,14 @@ def densenet_cifar(
     *,
     bottleneck: bool = True,
     compression: float = 0.5,
-    num_classes: int = 10,
+    num_classes: int | None = None,
     weights: Weights = None,
     **kwargs: Any,
 ) -> DenseNet:
     """The paper's model for small images: three equal blocks and `depth` weighted layers in all.
 
     Dropout and initialisation follow the paper unless `paper_dropout` or `init` say otherwise.
+    `weights` is as for `densenet121`. Without any, `num_classes` defaults to 10.
     """
     period = 6 if bottleneck else 3
     require_positive(depth=depth, growth_rate=growth_rate)
@@ -219,4 +225,5 @@ def densenet_cifar(
         "paper_dropout": True,
         "init": "fan_out",
     }
-    return build_with_weights(DenseNet, options | kwargs, weights, True, None)
+    build = functools.partial(DenseNet, num_classes=10)
+    return build_with_weights(build, options | kwargs, weights, True, None)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import dense_kernels as dk
+import dense_kernels.tools
 from dense_kernels.kernels import devices, native, verdicts
 from tests.support import card
 

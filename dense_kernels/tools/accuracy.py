@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..kernels.protocol import channels_last
+from ..torch_internals import pytree
 from .precision import FLOAT64, Precision
 
 FLOAT64_TOLERANCE = 1e-10
@@ -42,6 +43,17 @@ class Finding(NamedTuple):
     def ratio(self) -> float:
         """Our error over stock's."""
         return 2 * self.error / max(self.allowed, 1e-300)
+
+
+def tensors_in(output: Any) -> list[Tensor]:
+    """A model's floating-point results, from a tensor or any nesting of tuples, lists and dicts."""
+    leaves = [output] if isinstance(output, Tensor) else pytree.tree_leaves(output)
+    if found := [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]:
+        return found
+    raise ValueError(
+        "expected the model to return a floating-point tensor, or a tuple, list or dict with some, "
+        f"got a {type(output).__name__}"
+    )
 
 
 def as_stock(model: nn.Module) -> nn.Module:
@@ -117,8 +129,8 @@ def observe(
     x = (channels_last(values) if last else values.contiguous()).requires_grad_(input_gradient)
     with precision.autocast(device):
         y = model(x)
-    if isinstance(y, (list, tuple)):
-        y = torch.cat([part.flatten() for part in y])
+    if not isinstance(y, Tensor):
+        y = torch.cat([part.flatten() for part in tensors_in(y)])
     # Every precision holds these exactly.
     upstream = torch.randn(y.shape, generator=torch.Generator().manual_seed(0)).mul(16).round() / 16
     y.backward(upstream.to(y))

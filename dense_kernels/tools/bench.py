@@ -16,6 +16,7 @@ from . import results
 from .accuracy import relative_error
 from .catalog import Workload
 from .contestants import CONTESTANTS, OURS, Contestant, Field, Unsuited
+from .limits import is_out_of_memory
 
 _TURN_SECONDS = 0.25
 _REST_SECONDS = 0.1  # a runtime's idle threads spin for a while, and would slow the next
@@ -66,12 +67,6 @@ def alternate(
     return samples
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "allocate memory" in str(
-        error
-    )
-
-
 def _excuse(error: Exception) -> str:
     if is_out_of_memory(error):
         return "out of memory"
@@ -111,7 +106,7 @@ def run(
     # Half the digits must agree: this catches another function, and `check` judges accuracy.
     tf32 = work.device != "cpu" and work.precision == "fp32"
     tolerance = torch.finfo(torch.float16 if tf32 else work.dtypes.compute).eps ** 0.5
-    expected = None
+    expected = blocks = None
     for name, row in rows.items():
         announce(f"preparing {name}")
         try:
@@ -121,6 +116,8 @@ def run(
                 raise
             row.note = _excuse(error)
             continue
+        if name == OURS and contestant.model is not None:
+            blocks = work.count_blocks(contestant.model)
         expected = output if expected is None else expected
         error_found = relative_error(output, expected) if contestant.same_function else 0
         if error_found > tolerance and not _is_random(contestant, output):
@@ -137,6 +134,7 @@ def run(
         "environment": results.environment(work.device),
         "workload": dataclasses.asdict(work),
         "rounds": rounds,
+        "blocks": blocks,
         "rows": [dataclasses.asdict(row) for row in rows.values()],
     }
 
@@ -146,6 +144,8 @@ def read(path: Path) -> dict[str, Any]:
     result = results.load(path, "bench")
     try:
         Workload(**result["workload"])
+        if not isinstance(result["environment"]["versions"], dict):
+            raise ValueError("its versions are not names with values")
         for row in result["rows"]:
             for key, value in dataclasses.asdict(Row(**row)).items():
                 if key not in ("name", "note") and not isinstance(value, int | float | None):

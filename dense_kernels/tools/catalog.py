@@ -1,13 +1,10 @@
 """Models by name, and the work to do with them."""
 
-import copy
 import difflib
-import importlib
-import os
+import math
 import re
-import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,14 +12,20 @@ from torch import Tensor, nn
 
 import dense_kernels as dk
 
+from ..convert.explaining import Explanation
 from ..extras import require
 from ..kernels.protocol import channels_last
-from .accuracy import as_stock
+from ..profiling import peak_allocated
+from ..weights import Weights
+from . import factories, limits, stock
+from .accuracy import as_stock, tensors_in
 from .precision import PRECISIONS, Precision
 
 IMAGENET = ("densenet121", "densenet161", "densenet169", "densenet201", "densenet264")
 MODES = ("train", "inference", "frozen-bn", "input-gradient")
 _CIFAR = re.compile(r"(basic|b|c|bc)-(\d+)-(\d+)")
+_TRIAL_SIDES = (4096, 128, 32)  # of the small step from which a large one is estimated, by axes
+_MOST_BYTES_PER_VALUE = 2000  # of the input; where even that fits, nothing is estimated
 
 
 def choose(kind: str, name: str, choices: Any) -> str:
@@ -46,48 +49,42 @@ def is_custom(name: str) -> bool:
     return ":" in name
 
 
-def build(name: str, memory_efficient: bool = False, **options: Any) -> nn.Module:
+def build(
+    name: str, memory_efficient: bool = False, weights: Weights = None, **options: Any
+) -> nn.Module:
     """Our model of that name. A user's own is built without `options`, and converted."""
     if is_custom(name):
-        return dk.fuse(_custom(name), memory_efficient=memory_efficient)
+        model = factories.call(name)
+        if weights is not None:
+            dk.load_weights(model, weights)
+        return dk.fuse(model, memory_efficient=memory_efficient)
     if name in IMAGENET:
         factory: Callable[..., nn.Module] = getattr(dk, name)
-        return factory(memory_efficient=memory_efficient, **options)
+        return factory(weights, memory_efficient=memory_efficient, **options)
     if match := _CIFAR.fullmatch(name):
+        # Each of three blocks has at least depth / 6 layers, whose inputs grow by `growth` each.
+        layers, growth = int(match[2]) // 6, int(match[3])
+        limits.require_room(f"the weights of {name}", 24 * (layers * growth) ** 2)
         return dk.densenet_cifar(
             int(match[2]),
             int(match[3]),
             bottleneck=match[1] in ("b", "bc"),
             compression=0.5 if match[1] in ("c", "bc") else 1.0,
+            weights=weights,
             memory_efficient=memory_efficient,
             **options,
         )
     close = difflib.get_close_matches(name, [*IMAGENET, "bc-100-12", "basic-40-12"], 1)
     raise ValueError(
         f"unknown model {name!r}{f' (did you mean {close[0]}?)' if close else ''}; choose from "
-        f"{', '.join(IMAGENET)}, {{basic,b,c,bc}}-DEPTH-GROWTH or package.module:factory"
+        f"{', '.join(IMAGENET)}, {{basic,b,c,bc}}-DEPTH-GROWTH, file.py:function or package.module:function"
     )
-
-
-def _custom(name: str) -> nn.Module:
-    module, _, attribute = name.partition(":")
-    if os.getcwd() not in sys.path:  # as `python -m` would have it
-        sys.path.append(os.getcwd())
-    try:
-        model = getattr(importlib.import_module(module), attribute)()
-    except (ImportError, AttributeError, TypeError) as error:
-        raise ValueError(f"cannot build model {name!r}: {error}") from error
-    if not isinstance(model, nn.Module):
-        raise ValueError(
-            f"expected {name} to return a torch.nn.Module, got a {type(model).__name__}"
-        )
-    return model
 
 
 def stock_twin(name: str, ours: nn.Module) -> nn.Module:
     """The same model and state in stock modules: torchvision's own, where it has one."""
     if is_custom(name):
-        return dk.unfuse(copy.deepcopy(ours))
+        return stock.copy_of(ours)
     state = ours.state_dict()
     if name in IMAGENET[:4] and state["features.conv0.weight"].shape[1:] == (3, 7, 7):
         twin: nn.Module = require("torchvision.models", "cli").get_model(
@@ -146,8 +143,44 @@ class Workload:
             )
         return model.requires_grad_(self.mode != "input-gradient")
 
+    def explain(self, model: nn.Module) -> Explanation:
+        """The path that each dense block of a placed model takes in this work."""
+        with self.dtypes.autocast(self.device), torch.set_grad_enabled(self.mode != "inference"):
+            return dk.explain(model, self.input().requires_grad_(self.mode == "input-gradient"))
+
+    def count_blocks(self, model: nn.Module) -> dict[str, int]:
+        paths = self.explain(model)
+        return {"fused": sum(path.fused for path in paths), "found": len(paths)}
+
+    def require_room(self) -> None:
+        """Refuses work that is far beyond free memory, before any of that is taken."""
+        values = math.prod(self.shape)
+        limits.require_room(f"the input of {self}", 4 * values)
+        side = _TRIAL_SIDES[len(self.size) - 1]
+        small = replace(self, batch=2, size=tuple(min(size, side) for size in self.size))
+        if (
+            self.device != "cpu"  # a card refuses at once by itself
+            or values < 8 * math.prod(small.shape)
+            or values * _MOST_BYTES_PER_VALUE < limits.free_bytes()
+        ):
+            return
+        model, peaks = self.place(self.build(memory_efficient=True)), []
+        for work in (small, replace(small, batch=4)):
+            step = work.step(model, work.input())
+            try:
+                step()
+            except Exception:  # a user's model may take only one size
+                return
+            peaks.append(peak_allocated(step, torch.device("cpu")))
+        # A fifth is taken off, so that a rough estimate refuses nothing that would run.
+        needed = 0.8 * (peaks[1] - peaks[0]) * values / math.prod(small.shape)
+        limits.require_room(f"a step of {self}", int(needed))
+
     def step(self, model: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[], Tensor]:
-        """One forward pass and, unless this is inference, one backward pass. No loss or optimiser."""
+        """One forward pass and, unless this is inference, one backward pass. No loss or optimiser.
+
+        Backward starts from all the model's results, and the step returns the first.
+        """
         x = x.detach().requires_grad_(self.mode == "input-gradient")
         leaves = [x, *(model.parameters() if isinstance(model, nn.Module) else ())]
 
@@ -158,26 +191,26 @@ class Workload:
                 self.dtypes.autocast(self.device),
                 torch.set_grad_enabled(self.mode != "inference"),
             ):
-                y = model(x)
-            if not isinstance(y, Tensor):
-                raise ValueError(
-                    f"expected the model to return one tensor, got a {type(y).__name__}"
-                )
+                outputs = tensors_in(model(x))
             if self.mode != "inference":
+                roots = [y for y in outputs if y.requires_grad]
                 if not upstream:  # no loss is timed: on a lone layer it would outweigh the layer
-                    upstream.append(torch.randn_like(y) / y.numel() ** 0.5)
-                y.backward(upstream[0])
+                    upstream.extend(torch.randn_like(y) / y.numel() ** 0.5 for y in roots)
+                torch.autograd.backward(roots, upstream)
                 for leaf in leaves:
                     leaf.grad = None
-            return y.detach()
+            return outputs[0].detach()
 
         return run
 
 
-def parse_size(text: str | None, dims: int | None, model: str) -> tuple[int, ...]:
-    """From "224" or "64x48x32". The default is the size that the model was designed for."""
+def parse_size(
+    text: str | None, dims: int | None, model: str, small: bool = False
+) -> tuple[int, ...]:
+    """From "224" or "64x48x32". The default is the size that the model was designed for, or `small`."""
     if text is None:
-        text = "32" if _CIFAR.fullmatch(model) else {1: "4096", 3: "96"}.get(dims or 2, "224")
+        sides = (16, 256, 64, 32) if small else (32, 4096, 224, 96)
+        text = str(sides[0 if _CIFAR.fullmatch(model) else dims or 2])
     if not re.fullmatch(r"\d+(x\d+){0,2}", text):
         raise ValueError(f"expected a size such as 224 or 96x96x64, got {text!r}")
     sizes = tuple(map(int, text.split("x")))

@@ -1,5 +1,6 @@
 """What was built, and whether it computes rightly on this machine."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from ..kernels import cpu, native, trial
 from ..kernels.devices import current
 from ..kernels.gpu import copies
 from . import accuracy, catalog
+from .catalog import Workload
 from .precision import AUTOCAST, PRECISIONS
 
 
@@ -73,23 +75,43 @@ def _case(make: Callable[[], nn.Module], shape: tuple[int, ...]) -> accuracy.Cas
     return accuracy.Case(ours, accuracy.as_stock(ours), torch.randn(shape, dtype=torch.float64))
 
 
+def _is_random(model: nn.Module, x: torch.Tensor) -> bool:
+    with torch.no_grad():
+        first, second = (accuracy.tensors_in(copy.deepcopy(model)(x)) for _ in range(2))
+    return not all(map(torch.equal, first, second))
+
+
+def _model_subject(work: Workload) -> tuple[str, Callable[[], accuracy.Case]]:
+    """Dropout would swamp the errors of both sides, and any result would pass."""
+    model, name, x = work.build(), work.model, torch.randn(work.shape)
+    if _is_random(model.train(), x):
+        name += ", in evaluation mode as it is random in training"
+        if _is_random(model.eval(), x):
+            raise ValueError(f"{work.model} is random even in evaluation mode, so nothing compares")
+    model.double()
+
+    def case() -> accuracy.Case:
+        ours = copy.deepcopy(model)
+        stock = catalog.stock_twin(work.model, ours).double()
+        return accuracy.Case(ours, stock, torch.randn(work.shape, dtype=torch.float64))
+
+    return name, case
+
+
 def outcomes(
-    model: str | None,
+    work: Workload | None,
     announce: Callable[[str], None],
     where: Sequence[torch.device] = (),
     precisions: Sequence[str] = AUTOCAST,
 ) -> Iterator[Outcome]:
-    subjects = dict(_SUBJECTS)
-    if model is not None:
-        if catalog.is_custom(model):
-            raise ValueError(
-                "check takes a model of the family; `bench` compares the outputs of your own"
-            )
-        catalog.build(model)
-        subjects[model] = (
-            functools.partial(catalog.build, model),
-            (2, 3, 64, 64) if model in catalog.IMAGENET else (2, 3, 16, 16),
-        )
+    """Checks the kernels and our own subjects and, on inputs of its shape, the model of `work`."""
+    # As in use, images get no gradient.
+    subjects: list[tuple[str, Callable[[], accuracy.Case], bool]] = [
+        (subject, functools.partial(_case, make, shape), shape[1] > 3)
+        for subject, (make, shape) in _SUBJECTS.items()
+    ]
+    if work is not None:
+        subjects.append((*_model_subject(work), False))
     for device in where or devices():
         for name in precisions:
             outcome, precision = functools.partial(Outcome, str(device), name), PRECISIONS[name]
@@ -104,18 +126,18 @@ def outcomes(
                 not faults,
                 ", ".join(faults) or "equal to the reference",
             )
-            for subject, (make, shape) in subjects.items():
+            for subject, case, input_gradient in subjects:
                 announce(f"{device}, {name}: {subject}")
                 # cuDNN uses TF32 for some small shapes and not others, so it is no yardstick.
                 with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
                     findings = accuracy.compare(
-                        functools.partial(_case, make, shape),
+                        case,
                         precision,
                         str(device),
                         seeds=range(7),
-                        input_gradient=shape[1] > 3,  # as in use: images get none
+                        input_gradient=input_gradient,
                     )
-                if subject == model:  # see docs/accuracy.md
+                if subject not in _SUBJECTS:  # see docs/accuracy.md
                     findings = [finding for finding in findings if "gradient" not in finding.name]
                 worst = max(findings, key=lambda finding: finding.ratio)
                 yield outcome(subject, worst.passed, f"{worst.ratio:.2f} ({worst.name})")

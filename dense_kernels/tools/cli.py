@@ -2,13 +2,13 @@
 
 import contextlib
 import dataclasses
+import math
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated
 
-import psutil
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -17,7 +17,21 @@ from rich.text import Text
 import dense_kernels as dk
 
 from ..kernels import verdicts
-from . import bench, catalog, check, contestants, data, memory, plots, results, tables, train, tune
+from . import (
+    bench,
+    catalog,
+    check,
+    checkpoints,
+    contestants,
+    data,
+    limits,
+    memory,
+    plots,
+    results,
+    tables,
+    train,
+    tune,
+)
 from .catalog import Workload
 from .precision import AUTOCAST, PRECISIONS
 
@@ -28,8 +42,11 @@ app = typer.Typer(
     help="Fused, memory-lean DenseNets.",
 )
 
-_MODELS = "densenet121 (or 161, 169, 201, 264), {basic,b,c,bc}-DEPTH-GROWTH such as bc-100-12"
-Model = Annotated[str, typer.Option(help=f"{_MODELS}, or package.module:factory.")]
+_MODELS = (
+    "densenet121 (or 161, 169, 201, 264), {basic,b,c,bc}-DEPTH-GROWTH such as bc-100-12, "
+    "or a function that returns your own: file.py:function or package.module:function."
+)
+Model = Annotated[str, typer.Option(help=_MODELS)]
 Out = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Write the results into this folder.")
 ]
@@ -59,21 +76,24 @@ def _announcing() -> Iterator[Callable[[str], None]]:
 
 
 @contextlib.contextmanager
-def _within_free_memory(device: str) -> Iterator[None]:
-    """Makes an allocation beyond free memory fail, where Linux would grant it and kill us later."""
-    if sys.platform != "linux" or device != "cpu":
-        yield
-        return
-    process = psutil.Process()
-    limits = process.rlimit(psutil.RLIMIT_DATA)
-    wanted = process.memory_info().data + psutil.virtual_memory().available
-    process.rlimit(
-        psutil.RLIMIT_DATA, (wanted if limits[0] < 0 else min(wanted, limits[0]), limits[1])
-    )
+def _blaming(model: str, inputs: str) -> Iterator[None]:
+    """A user's model that fails is a mistake to mend, whatever it raises."""
     try:
         yield
-    finally:
-        process.rlimit(psutil.RLIMIT_DATA, limits)
+    except Exception as error:
+        if not catalog.is_custom(model) or _mistake(error):
+            raise
+        raise ValueError(f"{model} failed on {inputs}: {type(error).__name__}: {error}") from error
+
+
+@contextlib.contextmanager
+def _running(work: Workload) -> Iterator[Callable[[str], None]]:
+    """Guards the work, and yields a function that says how far it has come."""
+    inputs = f"an input of shape {work.shape} (see --channels, --dims and --size)"
+    with limits.within_free_memory(work.device), _blaming(work.model, inputs):
+        work.require_room()
+        with _announcing() as announce:
+            yield announce
 
 
 def _workload(
@@ -119,8 +139,8 @@ def bench_command(
         return
     work = _workload(model, batch, size, dims, channels, precision, device, mode)
     names = contestants.lineup(work, peers)
-    _prepare(out)
-    with _announcing() as announce, _within_free_memory(work.device):
+    with _running(work) as announce:
+        _prepare(out)
         result = bench.run(work, names, rounds, announce)
     Console().print(tables.bench_table(result))
     if out is not None:
@@ -149,8 +169,8 @@ def memory_command(
     """Where a training step's memory goes."""
     work = _workload(model, batch, size, dims, channels, precision, device)
     budget_bytes = None if budget is None else memory.parse_bytes(budget)
-    _prepare(out)
-    with _announcing() as announce, _within_free_memory(work.device):
+    with _running(work) as announce:
+        _prepare(out)
         result = memory.run(work, memory_efficient, budget_bytes, depth, announce)
     Console().print(*tables.memory_tables(result))
     if out is not None:
@@ -160,17 +180,27 @@ def memory_command(
 
 @app.command("check")
 def check_command(
-    model: Annotated[str | None, typer.Option(help=f"Also check this model: {_MODELS}.")] = None,
+    model: Annotated[str | None, typer.Option(help=f"Also check this model: {_MODELS}")] = None,
+    batch: Batch = 4,
+    size: Annotated[
+        str | None, typer.Option(help="Of the input to --model. [default: a small one]")
+    ] = None,
+    dims: Dims = None,
+    channels: Channels = 3,
     out: Out = None,
 ) -> None:
     """What was built, and whether it is accurate on this machine."""
-    _prepare(out)
+    work = None
+    if model is not None:
+        sizes = catalog.parse_size(size, dims, model, small=True)
+        work = Workload(model, batch, sizes, channels, device=str(check.devices()[-1]))
     with (
         warnings.catch_warnings(action="ignore", category=dk.BackendWarning),
-        _announcing() as announce,
+        _announcing() if work is None else _running(work) as announce,
     ):
+        _prepare(out)
         installation = check.installation()
-        outcomes = list(check.outcomes(model, announce))
+        outcomes = list(check.outcomes(work, announce))
     for name, state in installation.items():
         print(f"{name}: {state}")
     rows = (
@@ -227,8 +257,9 @@ def explain_command(
 ) -> None:
     """Which path each dense block takes in training, and why."""
     work = _workload(model, batch, size, dims, channels, precision, device)
-    with work.dtypes.autocast(work.device):
-        print(dk.explain(work.place(work.build()), work.input()))
+    with _running(work):
+        paths = work.explain(work.place(work.build()))
+    print(paths)
 
 
 @app.command("train")
@@ -245,7 +276,19 @@ def train_command(
     ] = None,
     epochs: int = 4,
     batch: Batch = 64,
-    rate: Annotated[float, typer.Option("--rate", "--lr", help="The first learning rate.")] = 0.1,
+    weights: Annotated[
+        str | None,
+        typer.Option(help="Fine-tune these: a file, a Hugging Face name, or DEFAULT."),
+    ] = None,
+    rate: Annotated[
+        float | None,
+        typer.Option(
+            "--rate",
+            "--lr",
+            help=f"The first learning rate. [default: {train.RATE}, "
+            f"or {train.FINE_TUNING_RATE} with --weights]",
+        ),
+    ] = None,
     size: Annotated[
         str | None,
         typer.Option(help="What image folders are scaled to. [default: the model's own]"),
@@ -263,25 +306,25 @@ def train_command(
     out: Out = None,
 ) -> None:
     """Train by the paper's recipe, and report the test accuracy."""
-    recipe = train.Recipe(model, epochs, batch, rate, precision, seed, stock)
-    checkpoint = None if out is None else out / "checkpoint.pt"
-    if resume and checkpoint is None:
+    if rate is None:
+        rate = train.RATE if weights is None else train.FINE_TUNING_RATE
+    recipe = train.Recipe(model, epochs, batch, rate, precision, seed, stock, weights)
+    if resume and out is None:
         raise ValueError("--resume needs --out, the folder that holds checkpoint.pt")
-    if not resume and checkpoint is not None and checkpoint.exists():
-        raise ValueError(
-            f"{checkpoint} exists; pass --resume to continue it, or choose another --out"
-        )
-    with train.joined_processes(catalog.find_device(device)) as place:
-        images = data.load(folder, catalog.parse_size(size, 2, model))
-        _train(train.Trainer(recipe, images, place, memory_efficient), checkpoint, resume)
+    work = _workload(model, 1, size, 2, 1, precision, device)
+    limits.require_room(f"a picture of size {size}", 12 * math.prod(work.size))
+    with (
+        contextlib.nullcontext() if out is None else checkpoints.claimed(out, resume) as saved,
+        train.joined_processes(catalog.find_device(device)) as place,
+    ):
+        images = data.load(folder, work.size, checkpoints.is_first_format(saved))
+        with _blaming(model, "the images"):
+            _train(train.Trainer(recipe, images, place, memory_efficient, resume), out, saved)
 
 
-def _train(trainer: train.Trainer, checkpoint: Path | None, resume: bool) -> None:
+def _train(trainer: train.Trainer, out: Path | None, saved: checkpoints.State | None) -> None:
     recipe, images = trainer.recipe, trainer.data
-    if checkpoint is not None:
-        if resume:
-            trainer.resume(checkpoint)
-        _prepare(checkpoint.parent)
+    checkpoint = None if out is None else checkpoints.Checkpoint(out, trainer, saved)
     console = Console(quiet=trainer.rank > 0, markup=False, highlight=False, soft_wrap=True)
     console.print(
         f"training {recipe.model} on {images.name}: {len(images.train)} images, {trainer.device}"
@@ -301,20 +344,31 @@ def _train(trainer: train.Trainer, checkpoint: Path | None, resume: bool) -> Non
             for loss in trainer.epoch():
                 progress.update(task, advance=1, description=f"{label}, loss {loss:.3f}")
             if checkpoint is not None:
-                trainer.save(checkpoint)
+                checkpoint.save()
             console.print(f"{label}: mean loss {sum(trainer.losses[-1]) / trainer.steps:.4f}")
     accuracy = trainer.accuracy()
-    if checkpoint is not None and trainer.rank == 0:
+    if out is not None and trainer.rank == 0:
         found = {
             "kind": "train",
             "environment": results.environment(str(trainer.device)),
             "recipe": dataclasses.asdict(recipe),
             "data": images.name,
+            "classes": images.classes,
             "accuracy": accuracy,
             "losses": trainer.losses,
         }
-        results.save(found, checkpoint.with_name("train.json"))
+        results.save(found, out / "train.json")
     console.print(f"test accuracy: {accuracy:.1%}")
+
+
+def _mistake(error: Exception) -> str | None:
+    """What to tell a user who can mend this."""
+    if hasattr(error, "format_message"):  # Typer's
+        return error.format_message()
+    if limits.is_out_of_memory(error):
+        return "out of memory; try a smaller --batch or --size"
+    mendable = isinstance(error, (ValueError, OSError, ModuleNotFoundError, dk.CheckpointError))
+    return str(error) if mendable else None
 
 
 def run(arguments: list[str] | None = None) -> int:
@@ -323,13 +377,7 @@ def run(arguments: list[str] | None = None) -> int:
     try:
         return app(arguments or ["--help"], "dense-kernels", standalone_mode=False) or 0
     except Exception as error:
-        if hasattr(error, "format_message"):  # Typer's
-            message = error.format_message()
-        elif bench.is_out_of_memory(error):
-            message = "out of memory; try a smaller --batch or --size"
-        elif isinstance(error, (ValueError, OSError, ModuleNotFoundError, dk.CheckpointError)):
-            message = str(error)
-        else:
+        if (message := _mistake(error)) is None:
             raise
     print(f"error: {' '.join(message.split())}", file=sys.stderr)
     return 1

@@ -1,4 +1,4 @@
-"""Data sets for `train`. Each yields uint8 images of shape [channels, height, width], and labels."""
+"""Data sets for `train`. Each yields images of shape [channels, height, width], and labels."""
 
 import gzip
 import math
@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, TensorDataset
+from torch.utils.data import Subset, TensorDataset
 
 from ..extras import require
+from . import folders
 
 SYSTEM_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
@@ -20,11 +21,12 @@ class Data(NamedTuple):
     name: str
     train: Any
     test: Any
-    classes: int
+    classes: list[str]
     augmented: bool = False  # with the paper's shifts and mirrors
+    pictures: dict[str, Any] | None = None  # for image folders: `read_picture`'s arguments
 
 
-def load(folder: Path | None, size: tuple[int, ...]) -> Data:
+def load(folder: Path | None, size: tuple[int, ...], eight_bits: bool = False) -> Data:
     """Whatever `folder` holds. Without one: Debian's Fashion-MNIST, or else scikit-learn's digits."""
     if folder is None:
         return _fashion_mnist(SYSTEM_FASHION_MNIST) if SYSTEM_FASHION_MNIST.is_dir() else _digits()
@@ -39,7 +41,7 @@ def load(folder: Path | None, size: tuple[int, ...]) -> Data:
                 return _cifar(root, classes)
     for held_out in ("test", "val", "valid", "validation"):
         if (folder / "train").is_dir() and (folder / held_out).is_dir():
-            return _image_folders(folder / "train", folder / held_out, size)
+            return _image_folders(folder / "train", folder / held_out, size, eight_bits)
     raise ValueError(
         f"{folder} holds no Fashion-MNIST files, no cifar-10-batches-py or cifar-100-python, "
         "and no train/ and test/ (or val/) image folders"
@@ -70,9 +72,10 @@ def _fashion_mnist(folder: Path) -> Data:
         if len(images) != len(labels):
             raise ValueError(f"{folder} has {len(images)} {part} images and {len(labels)} labels")
         parts.append(TensorDataset(images[:, None], labels.long()))
-    return Data(
-        "Fashion-MNIST", parts[0], parts[1], 1 + max(int(part.tensors[1].max()) for part in parts)
-    )
+    count = 1 + max(int(part.tensors[1].max()) for part in parts)
+    names = require("torchvision.datasets", "cli").FashionMNIST.classes
+    classes = names if count == len(names) else list(map(str, range(count)))
+    return Data("Fashion-MNIST", parts[0], parts[1], classes)
 
 
 def _digits() -> Data:
@@ -83,9 +86,8 @@ def _digits() -> Data:
     )
     held_out = torch.arange(len(labels)) % 5 == 0
     train, test = (TensorDataset(images[part], labels[part]) for part in (~held_out, held_out))
-    return Data(
-        "scikit-learn's digits, as no Fashion-MNIST was found (see --data)", train, test, 10
-    )
+    name = "scikit-learn's digits, as no Fashion-MNIST was found (see --data)"
+    return Data(name, train, test, list(map(str, digits.target_names)))
 
 
 def _cifar(root: Path, classes: int) -> Data:
@@ -102,61 +104,24 @@ def _cifar(root: Path, classes: int) -> Data:
                 torch.from_numpy(part.data).permute(0, 3, 1, 2), torch.tensor(part.targets)
             )
         )
-    return Data(f"CIFAR-{classes}", parts[0], parts[1], classes, augmented=True)
+    return Data(f"CIFAR-{classes}", parts[0], parts[1], list(map(str, part.classes)), True)
 
 
-class _Pictures(Dataset[tuple[Tensor, int]]):
-    """Pictures in a folder for each class, scaled and cropped to one size."""
-
-    def __init__(self, folder: Path, classes: list[str], size: tuple[int, ...]) -> None:
-        if unknown := [name for name in _class_names(folder) if name not in classes]:
-            raise ValueError(
-                f"{folder} has classes that the training folder lacks: {', '.join(unknown)}"
-            )
-        suffixes = require("torchvision.datasets.folder", "cli").IMG_EXTENSIONS
-        self.size = size
-        self.files = [
-            (path, label)
-            for label, name in enumerate(classes)
-            for path in sorted((folder / name).rglob("[!.]*"))
-            if path.suffix.lower() in suffixes
-        ]
-        if not self.files:
-            raise ValueError(f"{folder} has no pictures in folders named for their classes")
-
-    def __len__(self) -> int:
-        return len(self.files)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        path, label = self.files[index]
-        operations = require("PIL.ImageOps", "cli")
-        try:
-            with operations.Image.open(path) as picture:
-                upright = operations.exif_transpose(picture)
-                if upright.mode.startswith(
-                    "I"
-                ):  # 16-bit scans, which `convert` would clip to white
-                    upright = upright.convert("F").point(lambda value: value / 257)
-                fitted = operations.fit(upright.convert("RGB"), self.size[::-1])
-        except (OSError, SyntaxError) as error:
-            raise ValueError(f"cannot read {path}: {error}") from None
-        return require("torchvision.transforms.functional", "cli").pil_to_tensor(fitted), label
-
-
-def _class_names(folder: Path) -> list[str]:
-    return sorted(
-        path.name
-        for path in folder.iterdir()
-        if path.is_dir() and not path.name.startswith((".", "__"))
-    )
-
-
-def _image_folders(train: Path, test: Path, size: tuple[int, ...]) -> Data:
-    classes = _class_names(train)
+def _image_folders(train: Path, test: Path, size: tuple[int, ...], eight_bits: bool) -> Data:
+    classes = folders.class_names(train)
+    files, held_out = (folders.labelled_files(folder, classes) for folder in (train, test))
+    # One set, so that both parts have the same channels and scale.
+    both = (folders.EightBitPictures if eight_bits else folders.Pictures)(files + held_out, size)
+    name = "image folders"
+    if eight_bits:
+        name += ", reduced to 8-bit RGB as when this run began"
+    elif both.widen:
+        name += ", with the 8-bit pictures scaled to 16 bits"
     return Data(
-        "image folders",
-        _Pictures(train, classes, size),
-        _Pictures(test, classes, size),
-        len(classes),
-        True,
+        name,
+        Subset(both, range(len(files))),
+        Subset(both, range(len(files), len(both))),
+        classes,
+        augmented=True,
+        pictures=None if eight_bits else {"size": size, "widen": both.widen},
     )

@@ -17,12 +17,12 @@ from torch import nn
 import dense_kernels as dk
 
 from ..extras import require
-from . import catalog
-from .bench import is_out_of_memory
+from . import catalog, limits
 from .catalog import Workload
 from .results import environment
 
 DEPTHS = (6, 12, 24, 48, 96)
+_DEPTH_SHARE = 0.25  # of free memory: nobody asked for the curve
 _UNITS = {
     "": 1,
     "k": 1e3,
@@ -52,13 +52,16 @@ def _peak_or_none(work: Workload, model: nn.Module) -> int | None:
     try:
         return profile(work, model).peak_bytes
     except (RuntimeError, MemoryError) as error:
-        if is_out_of_memory(error):
+        if limits.is_out_of_memory(error):
             return None
         raise
 
 
 def against_depth(work: Workload, announce: Callable[[str], None]) -> dict[str, list[float | None]]:
-    """Peak MB of one block (64 input channels, growth 32, batch 8, 28x28) with each of `DEPTHS` layers."""
+    """Peak MB of one block (64 input channels, growth 32, batch 8, 28x28) with each of `DEPTHS` layers.
+
+    A curve has None from where it might outgrow its share of free memory.
+    """
     stock = require("torchvision.models.densenet", "cli")._DenseBlock
     work = dataclasses.replace(work, batch=8, channels=64, size=(28, 28))
     blocks = {
@@ -68,10 +71,14 @@ def against_depth(work: Workload, announce: Callable[[str], None]) -> dict[str, 
         "dense-kernels, memory_efficient": (dk.DenseBlock, True),
     }
     curves: dict[str, list[float | None]] = {name: [] for name in blocks}
-    for depth in DEPTHS:
+    room = _DEPTH_SHARE * limits.free_bytes(work.device) / 1e6
+    for index, depth in enumerate(DEPTHS):
         announce(f"a block of {depth} layers")
         for name, (cls, efficient) in blocks.items():
-            peak = _peak_or_none(work, cls(depth, 64, 4, 32, 0.0, efficient))
+            last, peak = curves[name][-1] if index else None, None
+            # No block's memory grows faster than the square of its depth.
+            if not index or (last and last * (depth / DEPTHS[index - 1]) ** 2 <= room):
+                peak = _peak_or_none(work, cls(depth, 64, 4, 32, 0.0, efficient))
             curves[name].append(peak and peak / 1e6)
     return curves
 
@@ -161,6 +168,7 @@ def run(
         "environment": environment(work.device),
         "workload": dataclasses.asdict(work),
         "memory_efficient": memory_efficient,
+        "blocks": work.count_blocks(model),
         "peak_bytes": found.peak_bytes,
         "peak": found.peak._asdict(),
         "stock_peak_bytes": stock_peak,

@@ -1,5 +1,6 @@
 """Results as pictures."""
 
+import io
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,7 @@ from matplotlib.figure import Figure
 
 import dense_kernels as dk
 
-from ..files import replacing
+from . import results
 from .contestants import OURS
 from .tables import Result, title_of
 
@@ -26,26 +27,27 @@ def _figure(result: Result, panels: int, **options: Any) -> tuple[Figure, Any]:
 
 
 def _save(figure: Figure, path: Path) -> None:
-    with replacing(path) as partial:
-        figure.savefig(partial, dpi=110)
+    figure.savefig(content := io.BytesIO(), format="png", dpi=110)
+    results.write(content.getvalue(), path)
 
 
 def bench_plot(result: Result, path: Path) -> None:
     rows = [row for row in result["rows"] if row["median_ms"] is not None][::-1]
     colours = [_OURS if row["name"].startswith(OURS) else _PEER for row in rows]
     figure, axes = _figure(result, 2, sharey=True)
-    for panel, key, label in zip(
-        axes, ("median_ms", "peak_mb"), ("step time, ms", "peak memory, MB"), strict=True
+    whiskers = [row["median_ms"] * row["spread"] / 2 for row in rows]
+    for panel, key, label, xerr in (
+        (axes[0], "median_ms", "step time, ms; the whisker is its interquartile range", whiskers),
+        (axes[1], "peak_mb", "peak memory, MB", None),
     ):
-        bars = panel.barh(
-            [row["name"] for row in rows], [row[key] or 0 for row in rows], color=colours
-        )
+        sizes = [row[key] or 0 for row in rows]
+        bars = panel.barh([row["name"] for row in rows], sizes, color=colours, xerr=xerr, capsize=3)
         panel.bar_label(
             bars,
             [f"{row[key]:.{int(row[key] < 100)}f}" if row[key] else "not measured" for row in rows],
             padding=3,
         )
-        panel.set_xlabel(f"{label} (less is better)")
+        panel.set_xlabel(f"{label}\n(less is better)")
         panel.margins(x=0.15)
     _save(figure, path)
 

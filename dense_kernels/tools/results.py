@@ -3,6 +3,7 @@
 import contextlib
 import importlib.metadata
 import json
+import math
 import platform
 import re
 from pathlib import Path
@@ -40,9 +41,25 @@ def environment(device: str) -> dict[str, Any]:
     }
 
 
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write(content: bytes, path: Path) -> None:
+    try:
+        with replacing(path) as partial:
+            partial.write_bytes(content)
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error.strerror or error}") from error
+
+
 def save(result: dict[str, Any], path: Path) -> None:
-    with replacing(path) as partial:
-        partial.write_text(json.dumps({"format": FORMAT, **result}, indent=1) + "\n")
+    write(json.dumps(_finite({"format": FORMAT, **result}), indent=1).encode() + b"\n", path)
 
 
 def load(path: Path, kind: str) -> dict[str, Any]:

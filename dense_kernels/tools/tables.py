@@ -10,13 +10,18 @@ from rich.text import Text
 from .catalog import Workload
 
 Result = dict[str, Any]
+_HARDWARE = ("cpu", "cpu_capability", "threads", "gpu")
 
 
-def table(title: str, headers: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
+def table(
+    title: str, headers: Iterable[str], rows: Iterable[Iterable[object]], notes: Iterable[str] = ()
+) -> Table:
     made = Table(
         title=Text(title),
         box=box.SIMPLE_HEAD,
         title_justify="left",
+        caption=Text("\n".join(notes)),
+        caption_justify="left",
         pad_edge=False,
         min_width=min(len(title), 80),
     )
@@ -33,6 +38,22 @@ def _shown(value: float | None, pattern: str) -> str:
 
 def title_of(result: Result) -> str:
     return str(Workload(**result["workload"]))
+
+
+def _fused(result: Result) -> list[str]:
+    if (blocks := result.get("blocks")) is None:
+        return []
+    hint = "; `dense-kernels explain` says why" * (not 0 < blocks["fused"] == blocks["found"])
+    return [f"{blocks['fused']} of {blocks['found']} dense blocks were fused{hint}"]
+
+
+def _differences(what: str, before: Result, after: Result, keys: Iterable[str]) -> list[str]:
+    changes = [
+        f"{key} {before.get(key) or 'none'} before, {after.get(key) or 'none'} after"
+        for key in keys
+        if before.get(key) != after.get(key)
+    ]
+    return [f"{what}: {'; '.join(changes)}"] if changes else []
 
 
 def bench_table(result: Result) -> Table:
@@ -53,12 +74,9 @@ def bench_table(result: Result) -> Table:
         title_of(result),
         ("", "step ms", "ms per image", "spread", "time / ours", "first call s", "peak MB"),
         rows,
+        _fused(result) + [f"{row['name']}: {row['note']}" for row in result["rows"] if row["note"]],
     )
     made.columns[0].no_wrap = True
-    made.caption = Text(
-        "\n".join(f"{row['name']}: {row['note']}" for row in result["rows"] if row["note"])
-    )
-    made.caption_justify = "left"
     return made
 
 
@@ -79,10 +97,14 @@ def comparison_table(before: Result, after: Result) -> Table:
             )
         )
     alike = before["workload"] == after["workload"]
+    machines = before["environment"], after["environment"]
+    software = [{"backend": each.get("backend"), **each["versions"]} for each in machines]
     return table(
         "\nagainst another workload: ".join(map(title_of, [before] if alike else [before, after])),
         ("", "ms before", "ms after", "change", "MB before", "MB after"),
         rows,
+        _differences("the machines differ", *machines, _HARDWARE)
+        + _differences("the software differs", software[0], software[1], software[0] | software[1]),
     )
 
 
@@ -107,6 +129,7 @@ def memory_tables(result: Result) -> list[Table]:
             title_of(result),
             ("", "MB"),
             ((name, _shown(size and size / 1e6, "{:.1f}")) for name, size in sizes.items()),
+            _fused(result),
         ),
         table(
             "Saved for backward (the largest ten)",
@@ -119,7 +142,13 @@ def memory_tables(result: Result) -> list[Table]:
             (name, *(_shown(size, "{:.0f}") for size in curve))
             for name, curve in depth["peak_mb"].items()
         )
+        cut = any(None in curve for curve in depth["peak_mb"].values())
         made.append(
-            table("Peak MB of one block, by its layers", ("", *map(str, depth["layers"])), rows)
+            table(
+                "Peak MB of one block, by its layers",
+                ("", *map(str, depth["layers"])),
+                rows,
+                ["-: not run, for lack of free memory"] * cut,
+            )
         )
     return made

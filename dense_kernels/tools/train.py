@@ -7,7 +7,6 @@ import importlib
 import math
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,13 +15,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import default_collate
 
-from ..files import replacing
-from ..weights import read_checkpoint
 from . import catalog
 from .data import Data
 from .precision import PRECISIONS
 
-CHECKPOINT_FORMAT = 1
+RATE, FINE_TUNING_RATE = 0.1, 0.01
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,10 +33,11 @@ class Recipe:
     precision: str
     seed: int
     stock: bool
+    weights: str | None = None
 
     def __post_init__(self) -> None:
         catalog.choose("precision", self.precision, PRECISIONS)
-        if self.epochs < 1 or self.batch < 1 or not self.rate > 0:
+        if self.epochs < 1 or self.batch < 1 or not 0 < self.rate < math.inf:
             raise ValueError(
                 f"expected positive epochs, batch and rate, got {self.epochs}, {self.batch} and {self.rate}"
             )
@@ -68,6 +66,10 @@ def joined_processes(device: torch.device) -> Iterator[torch.device]:
     dist.destroy_process_group()
 
 
+def _diverged(symptom: str) -> ValueError:
+    return ValueError(f"training diverged: {symptom}; try a smaller --rate")
+
+
 def _shifted_and_mirrored(images: Tensor) -> Tensor:
     count, _, height, width = images.shape
     margin = min(height, width) // 8
@@ -82,9 +84,25 @@ def _shifted_and_mirrored(images: Tensor) -> Tensor:
     return torch.where(torch.rand(count, 1, 1, 1) < 0.5, crops.flip(3), crops)
 
 
+def channel_statistics(dataset: Any, stride: int = 1) -> tuple[Tensor, Tensor]:
+    """The mean and standard deviation of each channel, over every `stride`th image."""
+    indices, moments = torch.arange(0, len(dataset), stride), []
+    for chunk in indices.split(max(1, 2**22 // dataset[0][0].numel())):
+        images = Trainer.fetch(dataset, chunk)[0].double()
+        moments.append(torch.stack(torch.var_mean(images, (2, 3), correction=0)))
+    variances, means = torch.cat(moments, 1)
+    variance = variances.mean(0) + means.var(0, correction=0)
+    return means.mean(0).float(), variance.sqrt().float()
+
+
 class Trainer:
     def __init__(
-        self, recipe: Recipe, data: Data, device: torch.device, memory_efficient: bool
+        self,
+        recipe: Recipe,
+        data: Data,
+        device: torch.device,
+        memory_efficient: bool,
+        resuming: bool = False,
     ) -> None:
         self.recipe, self.data, self.device = recipe, data, device
         self.precision = PRECISIONS[recipe.precision]
@@ -98,16 +116,21 @@ class Trainer:
             raise ValueError(
                 f"expected a batch of at least {self.ranks}, one for each process, got {self.batch}"
             )
-        sample = self.fetch(
-            data.train, torch.arange(0, len(data.train), math.ceil(len(data.train) / 512))
-        )[0]
-        self.std, self.mean = torch.std_mean(sample.float(), (0, 2, 3), keepdim=True)
-        self.std.clamp_(min=1)
+        self.mean, std = channel_statistics(data.train)
+        self.std = std.where(std > 0, 1)
 
         torch.manual_seed(recipe.seed)
         model = catalog.build(
-            recipe.model, memory_efficient, in_channels=sample.shape[1], num_classes=data.classes
+            recipe.model,
+            memory_efficient,
+            None if resuming else recipe.weights,
+            in_channels=len(self.mean),
+            num_classes=len(data.classes),
         )
+        # A user's own model is not built for the data: one for colour gets grey three times.
+        first = next((each for each in model.modules() if isinstance(each, nn.Conv2d)), None)
+        if len(self.mean) == 1 and first is not None and first.in_channels == 3:
+            self.mean, self.std = self.mean.repeat(3), self.std.repeat(3)
         if recipe.stock:
             model = catalog.stock_twin(recipe.model, model)
         self.model = self.parallel = model.to(device, self.precision.parameters)
@@ -126,14 +149,14 @@ class Trainer:
         return default_collate([dataset[index] for index in indices.tolist()])
 
     def logits(self, model: nn.Module, images: Tensor, augmented: bool) -> Tensor:
-        x = (images - self.mean) / self.std
+        x = (images - self.mean[:, None, None]) / self.std[:, None, None]
         x = _shifted_and_mirrored(x) if augmented else x
         with self.precision.autocast(self.device):
             logits: Tensor = model(x.to(self.device, self.precision.parameters))
-        if logits.dim() != 2 or logits.shape[1] < self.data.classes:
-            raise ValueError(
-                f"expected the model to score {self.data.classes} classes, got shape {tuple(logits.shape)}"
-            )
+        classes = len(self.data.classes)
+        if not isinstance(logits, Tensor) or logits.dim() != 2 or logits.shape[1] < classes:
+            got = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+            raise ValueError(f"expected the model to score {classes} classes, got {got}")
         return logits.float()
 
     def total(self, value: Tensor) -> float:
@@ -164,7 +187,13 @@ class Trainer:
             self.scaler.step(self.optimiser)
             self.scaler.update()
             losses.append(self.total(share.detach()))
+            if not math.isfinite(losses[-1]):
+                raise _diverged(f"the loss is {losses[-1]} in epoch {number + 1}, step {step + 1}")
             yield losses[-1]
+        # The last step can break a model whose loss was still finite.
+        running = [value for name, value in self.model.named_buffers() if "running_" in name]
+        if not all(value.isfinite().all() for value in (*self.model.parameters(), *running)):
+            raise _diverged(f"the model's values are not finite after epoch {number + 1}")
         self.losses.append(losses)
 
     @torch.no_grad()
@@ -177,42 +206,3 @@ class Trainer:
                 self.logits(self.model, images, False).argmax(1) == labels.to(self.device)
             ).sum()
         return self.total(correct) / len(self.data.test)
-
-    def _identity(self) -> dict[str, Any]:
-        """What a resumed run must share with the one that it continues."""
-        images = [len(self.data.train), *self.data.train[0][0].shape]
-        return dataclasses.asdict(self.recipe) | {
-            "images": images,
-            "mean": self.mean.flatten().round(decimals=2).tolist(),
-            "processes": self.ranks,
-        }
-
-    def save(self, path: Path) -> None:
-        state = {
-            "format": CHECKPOINT_FORMAT,
-            "run": self._identity(),
-            "model": self.model.state_dict(),
-            "optimiser": self.optimiser.state_dict(),
-            "scaler": self.scaler.state_dict(),
-            "losses": self.losses,
-            "normalisation": {"mean": self.mean.flatten(), "std": self.std.flatten()},
-        }
-        if self.rank == 0:
-            with replacing(path) as partial:
-                torch.save(state, partial)
-
-    def resume(self, path: Path) -> None:
-        state = read_checkpoint(path)
-        if not isinstance(state, dict) or state.get("format") != CHECKPOINT_FORMAT:
-            raise ValueError(
-                f"{path} is not a checkpoint of `dense-kernels train` in format {CHECKPOINT_FORMAT}"
-            )
-        for name, value in self._identity().items():
-            if state["run"][name] != value:
-                raise ValueError(
-                    f"{path} is from a run with {name} {state['run'][name]}, and this one has {value}"
-                )
-        self.model.load_state_dict(state["model"])
-        self.optimiser.load_state_dict(state["optimiser"])
-        self.scaler.load_state_dict(state["scaler"])
-        self.losses = state["losses"]

@@ -18,21 +18,6 @@ from tests.support import ROOT, python
 TINY = ["--model", "bc-10-4", "--batch", "4", "--size", "12"]
 
 
-@pytest.fixture
-def run(capsys, monkeypatch):
-    monkeypatch.setattr("dense_kernels.tools.bench._TURN_SECONDS", 0)
-    monkeypatch.setattr("dense_kernels.tools.bench._REST_SECONDS", 0)
-    monkeypatch.setenv("COLUMNS", "150")
-
-    def command(*arguments, status=0):
-        found = cli.run(list(map(str, arguments)))
-        out, err = capsys.readouterr()
-        assert found == status, err
-        return err.splitlines()[-1] if status else out
-
-    return command
-
-
 def write_fashion(folder, compress=gzip.compress, suffix=".gz"):
     generator = np.random.default_rng(0)
     folder.mkdir(parents=True, exist_ok=True)
@@ -71,6 +56,7 @@ def test_bench_writes_results_that_can_be_compared(run, tmp_path):
     [
         (lambda result: result.pop("rows"), "it has no 'rows'"),
         (lambda result: result["rows"][0].update(median_ms="N/A"), "median_ms is 'N/A'"),
+        (lambda result: result.pop("environment"), "it has no 'environment'"),
         (lambda result: result["workload"].pop("batch"), "'batch'"),
         (lambda result: result.update(format="1"), "has format '1'"),
     ],
@@ -217,7 +203,7 @@ class TestTrain:
         )
         run(*options, "--out", tmp_path / "whole")
         with monkeypatch.context() as patch:
-            saves = iter([torch.save, torch.save, lambda state, path: path.write_text("half") / 0])
+            saves = iter([torch.save, torch.save, lambda state, file: file.write(b"half") / 0])
             patch.setattr(torch, "save", lambda *args: next(saves)(*args))
             with pytest.raises(ZeroDivisionError):
                 run(*options, "--out", tmp_path / "cut")
@@ -301,26 +287,6 @@ class TestTrain:
             data.load(folder, ()).test[1][0], torch.tensor(pixels[1]).view(3, 32, 32)
         )
         assert f"CIFAR-{classes}" in run(*self.options(tmp_path), "--epochs", "1")
-
-    def test_image_folders_with_pictures_as_people_save_them(self, run, tmp_path):
-        pictures = {
-            "a.PNG": Image.new("RGBA", (30, 20), (99, 99, 99, 255)),
-            "b.bmp": Image.new("L", (9, 14), 99),
-            "c.png": Image.new("I;16", (16, 16), 99 * 257),
-        }
-        for folder in ("train/cat", "train/dog", "val/dog"):
-            (tmp_path / folder).mkdir(parents=True)
-            (tmp_path / folder / "._a.png").write_text("a Mac's leavings")
-            for name, picture in pictures.items():
-                picture.save(tmp_path / folder / name)
-        held_out = data.load(tmp_path, (8, 8)).test
-        assert [
-            (image.unique().tolist(), label)
-            for image, label in (held_out[n] for n in range(len(held_out)))
-        ] == [([99], 1)] * 3
-        assert "test accuracy" in run(*self.options(tmp_path), "--size", "8", "--epochs", "1")
-        (tmp_path / "train/cat/a.PNG").write_text("no picture")
-        assert "a.PNG" in run(*self.options(tmp_path), status=1)
 
     def test_the_rate_falls_tenfold_at_a_half_and_three_quarters(self):
         recipe = train.Recipe("bc-10-4", 4, 64, 0.1, "fp32", 0, False)
