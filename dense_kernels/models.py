@@ -226,4 +226,4 @@ def densenet_cifar(
         "init": "fan_out",
     }
     build = functools.partial(DenseNet, num_classes=10)
-    return build_with_weights(build, options | kwargs, weights, True, None)
+    return build_with_weights(build, options | kwargs, weights, True, "densenet_cifar")

@@ -1,6 +1,7 @@
 """Times contestants side by side. The command line and benchmarks/ both measure through this."""
 
 import dataclasses
+import math
 import os
 import statistics
 import time
@@ -148,7 +149,8 @@ def read(path: Path) -> dict[str, Any]:
             raise ValueError("its versions are not names with values")
         for row in result["rows"]:
             for key, value in dataclasses.asdict(Row(**row)).items():
-                if key not in ("name", "note") and not isinstance(value, int | float | None):
+                number = value is None or (isinstance(value, int | float) and math.isfinite(value))
+                if key not in ("name", "note") and not number:
                     raise ValueError(f"{row['name']}'s {key} is {value!r}, which is no number")
     except (KeyError, TypeError, ValueError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -311,13 +310,13 @@ def train_command(
     recipe = train.Recipe(model, epochs, batch, rate, precision, seed, stock, weights)
     if resume and out is None:
         raise ValueError("--resume needs --out, the folder that holds checkpoint.pt")
-    work = _workload(model, 1, size, 2, 1, precision, device)
-    limits.require_room(f"a picture of size {size}", 12 * math.prod(work.size))
+    one_picture = _workload(model, 1, size, 2, 1, precision, device)
+    one_picture.require_room()
     with (
         contextlib.nullcontext() if out is None else checkpoints.claimed(out, resume) as saved,
         train.joined_processes(catalog.find_device(device)) as place,
     ):
-        images = data.load(folder, work.size, checkpoints.is_first_format(saved))
+        images = data.load(folder, one_picture.size, checkpoints.is_first_format(saved))
         with _blaming(model, "the images"):
             _train(train.Trainer(recipe, images, place, memory_efficient, resume), out, saved)
 

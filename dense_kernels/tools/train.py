@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import default_collate
 
+from ..errors import CheckpointError
 from . import catalog
 from .data import Data
 from .precision import PRECISIONS
@@ -120,13 +121,16 @@ class Trainer:
         self.std = std.where(std > 0, 1)
 
         torch.manual_seed(recipe.seed)
-        model = catalog.build(
-            recipe.model,
-            memory_efficient,
-            None if resuming else recipe.weights,
-            in_channels=len(self.mean),
-            num_classes=len(data.classes),
-        )
+        try:
+            model = catalog.build(
+                recipe.model,
+                memory_efficient,
+                None if resuming else recipe.weights,
+                in_channels=len(self.mean),
+                num_classes=len(data.classes),
+            )
+        except CheckpointError as error:  # often the default --model, left by mistake
+            raise CheckpointError(f"--weights for --model {recipe.model}: {error}") from error
         # A user's own model is not built for the data: one for colour gets grey three times.
         first = next((each for each in model.modules() if isinstance(each, nn.Conv2d)), None)
         if len(self.mean) == 1 and first is not None and first.in_channels == 3:

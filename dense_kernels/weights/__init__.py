@@ -35,7 +35,7 @@ def build_with_weights(
     options: dict[str, Any],
     weights: Weights,
     progress: bool,
-    torchvision_name: str | None,
+    torchvision_name: str,
 ) -> Model:
     """Builds a model from `weights`, which decide `in_channels` and `num_classes` unless given."""
     options = {k: v for k, v in options.items() if k not in _SIZES or v is not None}

@@ -57,6 +57,7 @@ def test_bench_writes_results_that_can_be_compared(run, tmp_path):
         (lambda result: result.pop("rows"), "it has no 'rows'"),
         (lambda result: result["rows"][0].update(median_ms="N/A"), "median_ms is 'N/A'"),
         (lambda result: result.pop("environment"), "it has no 'environment'"),
+        (lambda result: result["rows"][0].update(peak_mb=float("nan")), "peak_mb is nan"),
         (lambda result: result["workload"].pop("batch"), "'batch'"),
         (lambda result: result.update(format="1"), "has format '1'"),
     ],
@@ -164,6 +165,8 @@ def test_check_passes_and_can_fail(run, monkeypatch):
         (["train", "--data", "nowhere"], "no data folder at nowhere"),
         (["train", "--data", "tests"], "holds no Fashion-MNIST"),
         (["train", "--resume"], "--resume needs --out"),
+        (["train", "--weights", "DEFAULT"], "--model bc-40-12: torchvision has no weights"),
+        (["train", "--size", "400000"], "out of memory"),
         (["trian"], "No such command"),
     ],
 )
@@ -260,7 +263,7 @@ class TestTrain:
     def test_truncated_files_are_named(self, run, tmp_path):
         options = [*self.options(write_fashion(tmp_path)), "--epochs", "1", "--out", tmp_path]
         run(*options)
-        for name in ("checkpoint.pt", "t10k-images-idx3-ubyte.gz"):
+        for name in ("t10k-images-idx3-ubyte.gz", "checkpoint.pt"):
             (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:900])
             assert f"{name}: it is truncated" in run(*options, "--resume", status=1)
 
