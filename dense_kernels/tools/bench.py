@@ -121,7 +121,10 @@ def run(
             blocks = work.count_blocks(contestant.model)
         expected = output if expected is None else expected
         error_found = relative_error(output, expected) if contestant.same_function else 0
-        if error_found > tolerance and not _is_random(contestant, output):
+        if contestant.approximate:
+            row.note = f"in 8 bits; its output differs from ours by {error_found:.1%}"
+            steps[name] = contestant.step
+        elif error_found > tolerance and not _is_random(contestant, output):
             row.note = f"not timed: its output differs from ours by {error_found:.1e}"
         else:
             steps[name] = contestant.step
