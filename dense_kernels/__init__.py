@@ -19,6 +19,8 @@ from .modules import BNReLUConv, DenseBlock, DenseLayer, Transition
 from .profiling import MemoryProfile, MemoryUsage, profile_memory
 from .weights import load_weights
 
+__version__ = "0.2.0"
+
 __all__ = [
     "BNReLUConv",
     "BackendWarning",

@@ -2,10 +2,13 @@
 
 import sys
 
+from . import __version__
 from .extras import require
 
 
 def main() -> None:
+    if sys.argv[1:] == ["--version"]:  # which needs no extra
+        return print(f"dense-kernels {__version__}")
     try:
         cli = require("dense_kernels.tools.cli", "cli")
     except ModuleNotFoundError as error:
