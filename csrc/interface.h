@@ -5,7 +5,11 @@
 
 #include <cstdint>
 
+#if defined(_WIN32)
+#define DK_EXPORT extern "C" __declspec(dllexport)
+#else
 #define DK_EXPORT extern "C" __attribute__((visibility("default")))
+#endif
 
 namespace dk {
 

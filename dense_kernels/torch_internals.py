@@ -29,11 +29,12 @@ def _find(name: str, substitute: Any = lambda *_: False, essential: bool = True)
 
 
 def _exported(name: str, substitute: Any = None) -> Any:
-    try:
-        return ctypes.CDLL(torch._C.__file__)[name]
-    except AttributeError:
-        _essential[name] = False
-        return substitute
+    # Linux and macOS also search what a library depends on. Windows finds a loaded one by its name.
+    for library in (torch._C.__file__, "torch_cpu.dll", "libiomp5md.dll"):
+        with contextlib.suppress(AttributeError, OSError):
+            return ctypes.CDLL(library)[name]
+    _essential[name] = False
+    return substitute
 
 
 parallel_for = _exported("torch_parallel_for")

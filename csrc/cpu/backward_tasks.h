@@ -5,9 +5,8 @@
 // added in their order, so the result does not depend on who does them.
 #pragma once
 
-#include <sched.h>
-
 #include "gemm.h"
+#include "yield.h"
 
 namespace dk {
 namespace {
@@ -91,7 +90,7 @@ class Relay {
                                        worker, false, __ATOMIC_ACQ_REL, __ATOMIC_RELAXED)) {
         continue;
       }
-      while (!__atomic_load_n(&own.answered, __ATOMIC_ACQUIRE)) sched_yield();
+      while (!__atomic_load_n(&own.answered, __ATOMIC_ACQUIRE)) yield_thread();
       if (own.answer.panels.size() > 0) return own.answer;
     }
     return {};

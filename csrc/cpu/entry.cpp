@@ -1,5 +1,7 @@
 // The CPU library's exported functions. This file is built for the baseline instruction set.
+#if defined(__linux__)
 #include <sys/mman.h>
+#endif
 
 #include <cstring>
 

@@ -3,12 +3,13 @@
 import ctypes
 import functools
 import importlib
+import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from .sources import source_hash
+from .sources import library_file, source_hash
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _INDEX, _ADDRESS, _BYTES = ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p
@@ -40,8 +41,9 @@ def library(name: str) -> Library:
         return Library(None, f"the native libraries were never built; {_REBUILD}")
     if name in record.OMITTED:
         return Library(None, f"the build left the {name} library out: {record.OMITTED[name]}")
+    path = Path(str(record.__file__)).with_name(library_file(name, sys.platform))
     try:
-        handle = ctypes.CDLL(str(Path(str(record.__file__)).with_name(f"_dense_kernels_{name}.so")))
+        handle = ctypes.CDLL(str(path))
         handle.dk_source_hash.restype = ctypes.c_char_p
     except (OSError, AttributeError) as error:
         return Library(None, f"the {name} library will not load: {error}")
