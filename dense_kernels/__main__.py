@@ -2,13 +2,14 @@
 
 import sys
 
-from . import __version__
+import dense_kernels as dk
+
 from .extras import require
 
 
 def main() -> None:
     if sys.argv[1:] == ["--version"]:  # which needs no extra
-        return print(f"dense-kernels {__version__}")
+        return print(f"dense-kernels {dk.__version__}")
     try:
         cli = require("dense_kernels.tools.cli", "cli")
     except ModuleNotFoundError as error:

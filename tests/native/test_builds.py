@@ -144,7 +144,7 @@ def test_a_build_that_fails_names_its_cause(environment, cause, tmp_path):
 @pytest.mark.network
 def test_the_manylinux_wheel_passes_check_where_there_is_no_compiler(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
-    built = ".*_cache", ".git", ".venv", "build", "*.so", "*.egg-info", "_dense_kernels_build.py"
+    built = ".[!c]*", "build", "*.so", "*.egg-info", "_dense_kernels_build.py"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(*built))
     environment = os.environ | {"CUDA_HOME": str(tmp_path), "CXXFLAGS": "-Og"}
     subprocess.run([source / ".ci/wheel", tmp_path], env=environment, check=True)
