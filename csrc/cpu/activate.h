@@ -18,8 +18,9 @@ DK_NOINLINE void activate_rows(const ActivateCall call, const Activation activat
     Element* to = out + row * call.out.stride;
     prefetch_row(call.x, row + 8);
     if (call.norm.linear) {
-      for_vectors(0, channels, [&](Index c, auto n)
-                                   DK_LAMBDA { store(to + c, activation.at(c)(load(from + c, n)), n); });
+      for_vectors(0, channels, [&](Index c, auto n) DK_LAMBDA {
+        store(to + c, activation.at(c)(load(from + c, n)), n);
+      });
     } else if (activation.present()) {
       for_groups(0, channels, [&](auto group) DK_LAMBDA {
         group.each([&](int, Index c, auto n)
@@ -75,7 +76,8 @@ inline Index activate_backward(const ActivateBackwardCall& backward) {
       });
     }
   });
-  NormBackward::finish(norm_backwards, split.tasks(), columns, call.rows, activation, backward.sink);
+  NormBackward::finish(norm_backwards, split.tasks(), columns, call.rows, activation,
+                       backward.sink);
   return 0;
 }
 

@@ -144,8 +144,8 @@ class ConvBackward {
   void finish(Index task, Range panels, Range terms) const {
     const Index group = task - split_.row_group(task);
     if (task == group) {
-      NormBackward::finish(norm_backwards_ + group, split_.row_groups, columns_of(panels, inputs_), scheme_.pixels,
-                    activation_, call_.sink);
+      NormBackward::finish(norm_backwards_ + group, split_.row_groups, columns_of(panels, inputs_),
+                           scheme_.pixels, activation_, call_.sink);
     }
     if (!call_.dweight) return;
     typed(call_.dweight, call_.weight.dtype, [&](auto* dweight) {
@@ -251,7 +251,8 @@ class ConvBackward {
     }
   }
 
-  void collect(NormBackward& norm_backward, const Panel& panel, Index count, const Scratch& scratch) const {
+  void collect(NormBackward& norm_backward, const Panel& panel, Index count,
+               const Scratch& scratch) const {
     for (Index first = 0; first < count; first += kCollected) {
       Tile tile{scratch.panel + first * panel.width, panel.width,
                 scratch.places + first * Scheme::kPixels, lesser(kCollected, count - first),

@@ -146,15 +146,16 @@ class ConvForward : public ForwardTasks<ConvForward<Scheme>> {
       auto* to = reinterpret_cast<Staged*>(row);
       if (image_) return scratch.patches.write(pixels, to, ring.stride() * kStagedPack);
       typed(call_.x.data, call_.x.dtype, [&](auto* x) {
-        activation.apply_rows(x + pixels.first * call_.x.stride, call_.x.stride,
-                                      pixels.size(), {0, inputs_}, to, ring.stride() * kStagedPack);
+        activation.apply_rows(x + pixels.first * call_.x.stride, call_.x.stride, pixels.size(),
+                              {0, inputs_}, to, ring.stride() * kStagedPack);
       });
     });
   }
 
   void convolve(Index task, bool first, const Activation& activation, Scratch& scratch,
                 Tally& tally) {
-    if (private_ ? first : !prepacked_ && !is_shared()) pack(scratch.packed, split_.panels_of(task));
+    if (private_ ? first : !prepacked_ && !is_shared())
+      pack(scratch.packed, split_.panels_of(task));
     scratch.ring.clear();
     scratch.patches.clear();
     const Range items = split_.rows_of(task), panels = split_.panels_of(task),

@@ -230,7 +230,7 @@ class NormBackward {
     typed(x.data, x.dtype, [&]<class T>(T* values) {
       for_groups(columns.first, columns.last, [&](auto group) {
         write_group<Relu>(tile, group, values, x.stride, static_cast<T*>(sink.partial.data),
-                    sink.partial.stride, sink.accumulate, activation);
+                          sink.partial.stride, sink.accumulate, activation);
       });
     });
   }

@@ -85,7 +85,9 @@ class PointwiseForward : public ForwardTasks<PointwiseForward<Operands, Sparse>>
         width_(lesser(round_up(outputs_, kLanes), outputs_ > 192 ? 128 : 192)),
         depth_((width_ > 128 ? 48 : kWords) * kPack),
         words_(round_up(ceil_div(inputs_, kPack), kLanes)),
-        share_(Sparse ? outputs_ : prepacked_ ? kPanel : 32),
+        share_(Sparse       ? outputs_
+               : prepacked_ ? kPanel
+                            : 32),
         weight_{call.weight.data, inputs_, inputs_, call.weight.dtype},
         split_(Split(call.host.threads, pixels_of(call.grid), ceil_div(outputs_, share_), 0.3,
                      prepacked_ ? 4 : 48, prepacked_ ? 1 : 4)
@@ -185,8 +187,8 @@ class PointwiseForward : public ForwardTasks<PointwiseForward<Operands, Sparse>>
         if (!last) continue;
         Index pixels[kStrip];
         for (Index i = 0; i < strip.size(); ++i) pixels[i] = strip.first + i;
-        tally.write({out.data, width, pixels, strip.size(), step.outputs.first},
-                             step.outputs, call_.out, call_.moments.mean != nullptr);
+        tally.write({out.data, width, pixels, strip.size(), step.outputs.first}, step.outputs,
+                    call_.out, call_.moments.mean != nullptr);
       }
       step = next;
     }
@@ -212,14 +214,14 @@ class PointwiseForward : public ForwardTasks<PointwiseForward<Operands, Sparse>>
     float* activated = scratch.strip;
     typed(call_.x.data, call_.x.dtype, [&](auto* x) {
       activation.apply_rows(x + rows.first * call_.x.stride, call_.x.stride, rows.size(),
-                                    step.inputs, reinterpret_cast<Element*>(activated),
-                                    kWords * kPack);
+                            step.inputs, reinterpret_cast<Element*>(activated), kWords * kPack);
     });
     for_panels(step.outputs, [&](Range some, Index width) {
-      multiply<Operands>(rows.size(), width, ceil_div(step.inputs.size(), kPack),
-                         Strided{activated, kWords}, panel_of(step, some.first, width, scratch),
-                         {out.data + (some.first - step.outputs.first), out.stride, out.add, out.block},
-                         prefetcher);
+      multiply<Operands>(
+          rows.size(), width, ceil_div(step.inputs.size(), kPack), Strided{activated, kWords},
+          panel_of(step, some.first, width, scratch),
+          {out.data + (some.first - step.outputs.first), out.stride, out.add, out.block},
+          prefetcher);
     });
   }
 

@@ -181,11 +181,12 @@ inline Index pool_backward(const PoolBackwardCall& backward) {
           prefetch_row(backward.sink.partial, first + i);
         }
       });
-      norm_backwards[task].write({tile, stride, pixels, count, 0}, {0, channels}, call.x, activation,
-                         backward.sink);
+      norm_backwards[task].write({tile, stride, pixels, count, 0}, {0, channels}, call.x,
+                                 activation, backward.sink);
     }
   });
-  NormBackward::finish(norm_backwards, split.tasks(), {0, channels}, pixels_of(grid), activation, backward.sink);
+  NormBackward::finish(norm_backwards, split.tasks(), {0, channels}, pixels_of(grid), activation,
+                       backward.sink);
   return 0;
 }
 

@@ -110,8 +110,8 @@ class SparseBackward {
     const Index group = task - split_.row_group(task);
     const Range columns = columns_of(panels, inputs_);
     if (task == group) {
-      NormBackward::finish(norm_backwards_ + group, split_.row_groups, columns, split_.rows, activation_,
-                    call_.sink);
+      NormBackward::finish(norm_backwards_ + group, split_.row_groups, columns, split_.rows,
+                           activation_, call_.sink);
     }
     typed(call_.dweight, call_.weight.dtype, [&](auto* dweight) {
       for_vectors(columns.first, columns.last, [&](Index c, int n) {
@@ -199,7 +199,7 @@ class SparseBackward {
           place(found, masks, chunk.size(), scratch.tile + (c - panel.first));
         });
         norm_backwards_[task].write({scratch.tile, kPanel, pixels, chunk.size(), panel.first},
-                            {panel.first, panel.last}, call_.x, activation_, call_.sink);
+                                    {panel.first, panel.last}, call_.x, activation_, call_.sink);
       }
       chunk = next;
       if (rows.last - chunk.first > height_) relay_.offer(job, chunk.first);
