@@ -61,7 +61,9 @@ class Frozen(nn.Module):
         return Frozen, (self._model, self._dtype)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        plain = not kwargs and all(isinstance(arg, Tensor) for arg in args)
+        given = args if plain else pytree.tree_leaves((args, kwargs))
+        tensors = [each for each in given if isinstance(each, Tensor)]
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             raise RuntimeError(
                 f"a frozen model gives no gradients; detach the input, or {_INSTEAD}"

@@ -36,9 +36,6 @@ class Program:
 
     def __init__(self, plan: Plan, inputs: int, outputs: Sequence[Any]) -> None:
         self.outputs = outputs
-        # The slots after the inputs, and one for a pool. Only a frozen plan's hold a tensor.
-        self.later = [plan.bound.get(slot) for slot in range(inputs, len(plan.slots) + 1)]
-        self.starts = array("q", [0 if each is None else each.data_ptr() for each in self.later])
         kept = {symbol.slot for symbol in _symbols(outputs)}
         # With small results allocated first, the calls around them can be joined.
         instructions = sorted(plan.instructions, key=lambda each: not _is_early(each, kept))
@@ -53,6 +50,10 @@ class Program:
         last |= {slot: index for index, call in enumerate(calls) for _, slot in call.addresses}
         last |= {slot: max(index, last.get(slot, 0)) for slot, index in seen.items()}
         self.roots = {slot: plan.slots[slot] for slot in (*kept, *seen)}
+        # For the slots after the inputs, and one for a pool. Only a frozen plan binds any.
+        self.bound, later = plan.bound, range(inputs, len(plan.slots) + 1)
+        self.later = [plan.bound.get(slot) if slot in self.roots else None for slot in later]
+        self.starts = array("q", [plan.bound[s].data_ptr() if s in plan.bound else 0 for s in later])
         pooled, size = _pool(instructions, last, self.roots)
         if pooled:
             pool = len(plan.slots)
