@@ -30,14 +30,9 @@ from dense_kernels.tools import accuracy, bench, catalog, results
 from dense_kernels.tools.catalog import Workload
 
 RESULTS = Path(__file__).parent / "results/cpu"
-_TRAINING, _SERVING = (
-    "eager,eager-last,compile-last",
-    "eager-last,compile-last,onnxruntime,openvino",
-)
+_TRAINING = "eager,eager-last,compile-last"
 TARGETS = {
     "train-16": f"--batch 16 --peers dense-kernels-efficient,efficient-last,{_TRAINING}",
-    "infer-16": f"--batch 16 --mode inference --peers {_SERVING}",
-    "infer-1": f"--batch 1 --mode inference --peers {_SERVING}",
     "bc-100-12": f"--model bc-100-12 --batch 64 --peers {_TRAINING}",
     "basic-40-12": f"--model basic-40-12 --batch 64 --peers {_TRAINING}",
 }

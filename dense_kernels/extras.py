@@ -10,6 +10,6 @@ def require(module: str, extra: str) -> Any:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            f"this needs {error.name}: run pip install '.[{extra}]' in the dense-kernels checkout",
+            f"this needs {error.name}: install dense-kernels again with its extra, as in pip install '.[{extra}]'",
             name=error.name,
         ) from error

@@ -21,10 +21,9 @@ void parallel(Index tasks, Body body) {
     FlushDenormals flush;
     for (Index task = first; task < last; ++task) (*static_cast<Body*>(context))(task);
   };
-  if (tasks == 1)
-    range(0, 1, &body);
-  else
-    parallel_for(0, tasks, 1, range, &body);
+  if (tasks == 1) return range(0, 1, &body);
+  FlushDenormals keep(false);  // or a thread that starts now would flush them for good
+  parallel_for(0, tasks, 1, range, &body);
 }
 
 struct Range {

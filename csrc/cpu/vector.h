@@ -501,13 +501,15 @@ struct Bfloat16Operands {
 class FlushDenormals {
  public:
 #if defined(__x86_64__)
-  FlushDenormals() : mode_(_mm_getcsr()) { _mm_setcsr(mode_ | 0x8040); }
+  explicit FlushDenormals(bool flush = true) : mode_(_mm_getcsr()) {
+    _mm_setcsr(flush ? mode_ | 0x8040 : mode_ & ~0x8040u);
+  }
   ~FlushDenormals() { _mm_setcsr(mode_); }
 
  private:
   unsigned mode_;
 #else
-  FlushDenormals() {}  // other architectures compute them at full speed
+  explicit FlushDenormals(bool = true) {}  // other architectures compute them at full speed
 #endif
 };
 

@@ -123,6 +123,12 @@ class Matcher:
     ) -> Match:  # fmt: skip
         found = [each for chain in (*chains, tail) for each in chain]
         groups = [each.group for each in found if each.unit.batch_statistics]
+        others = [each.unit.activation.name for each in found if each.unit.activation != RELU]
+        if others and not (layers.memory_efficient and groups):
+            raise Ineligible(
+                f"with {others[0]} the one buffer saves memory but not time, so it is used only in "
+                "training, with memory_efficient=True"
+            )
         group = groups[0] if groups else None
         if any([other is not group for other in groups]):  # noqa: C419
             raise Ineligible("its BatchNorms do not share statistics with the same processes")

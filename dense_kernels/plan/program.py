@@ -53,7 +53,9 @@ class Program:
         # For the slots after the inputs, and one for a pool. Only a frozen plan binds any.
         self.bound, later = plan.bound, range(inputs, len(plan.slots) + 1)
         self.later = [plan.bound.get(slot) if slot in self.roots else None for slot in later]
-        self.starts = array("q", [plan.bound[s].data_ptr() if s in plan.bound else 0 for s in later])
+        self.starts = array(
+            "q", [plan.bound[s].data_ptr() if s in plan.bound else 0 for s in later]
+        )
         pooled, size = _pool(instructions, last, self.roots)
         if pooled:
             pool = len(plan.slots)

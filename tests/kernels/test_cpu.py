@@ -97,9 +97,14 @@ def test_an_images_result_does_not_depend_on_its_batch(size):
         assert torch.equal(model(x), torch.cat([model(image[None]) for image in x]))
 
 
-def test_the_floating_point_mode_is_left_alone():
-    state_after_step(twins()[0], images())
-    assert (torch.full((1 << 20,), 1e-39) * 2).min() > 0
+def test_the_floating_point_mode_is_left_alone_in_threads_that_a_kernel_starts():
+    script = """
+import torch, dense_kernels as dk
+torch.set_num_threads(3)
+dk.BNReLUConv(16, 16).eval()(torch.ones(1, 16, 32, 32))
+print(bool((torch.full((1 << 20,), 1e-39) * 2).min() > 0))
+"""
+    assert python("-c", script).stdout.strip() == "True"
 
 
 def test_an_unknown_level_is_refused(monkeypatch):

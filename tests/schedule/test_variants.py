@@ -19,7 +19,7 @@ from tests.support import assert_accurate, assert_same, is_fused, state_after_st
 
 
 def block(activation=nn.ReLU, axes=2, layers=2, **geometry):
-    made = dk.DenseBlock(layers, 8, 2, 8, spatial_dims=axes)
+    made = dk.DenseBlock(layers, 8, 2, 8, 0, activation is not nn.ReLU, spatial_dims=axes)
     for layer in made.values():
         layer.relu1, layer.relu2 = activation(), activation()
         options = {"kernel_size": 3, "padding": "same", "bias": False} | geometry
@@ -61,7 +61,7 @@ def test_any_mix_gives_stocks_step(
     stock, served = accuracy.as_stock(ours), dk.freeze(ours)
     close = assert_same if backend == "reference" else assert_near
     close(served(x), copy.deepcopy(stock).eval()(x).detach())
-    assert is_fused(ours, x)
+    assert is_fused(ours, x) == (training or activation is nn.ReLU)
     found, expected = state_after_step(ours, x), state_after_step(stock, x)
     close(found, expected)
     assert found[0].stride() == expected[0].stride()
@@ -121,6 +121,7 @@ class Functional(nn.Module):
 )
 def test_other_libraries_options_are_converted(make):
     stock, x = make().double(), torch.randn(2, 3, 33, 33).double()
-    ours = dk.fuse(copy.deepcopy(stock))
+    assert "memory_efficient=True" in dk.explain(dk.fuse(copy.deepcopy(stock)), x)[0].reason
+    ours = dk.fuse(copy.deepcopy(stock), memory_efficient=True)
     assert is_fused(ours, x) and "library's convolutions" in dk.explain(ours, x)[0].reason
     assert_same(state_after_step(ours, x), state_after_step(stock, x))
