@@ -50,7 +50,7 @@ class Store:
         """Consecutive stages as one pass over packed weights, if they can be."""
         stages = []
         for call in calls:
-            key = tuple(map(id, call.tensors))
+            key = call.outline.layers, call.outline.tail, call.outline.entry, *map(id, call.tensors)
             if (stage := self._stages.get(key)) is None:
                 stage = call.outline.filled(call.tensors)
                 if not call.is_pure or any(unit.batch_statistics for unit in stage.units):

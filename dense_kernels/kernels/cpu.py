@@ -184,8 +184,8 @@ class CpuKernels:
         packed = None
         if self.queue.is_frozen:
             measure = self.ask(operation, call(Purpose.MEASURE_PACKED, None, norm, conv))
-            key, vectors = (self._level, self._bfloat16, measure), norm[:4] if norm else ()
-            packed = self.queue.constant(key, pack, conv.weight, *vectors)
+            key = self._level, self._bfloat16, measure, norm and norm.eps
+            packed = self.queue.constant(key, pack, conv.weight, *(norm[:4] if norm else ()))
         self._run(operation, call(Purpose.CONVOLVE, packed, norm, conv))
 
     def conv_backward(

@@ -155,6 +155,14 @@ def test_a_nan_in_a_wide_image_reaches_only_its_neighbours():
     assert dk.freeze(dk.BNReLUConv(16, 4, 3))(x).isnan().any(1).sum() == 9
 
 
+def test_units_that_share_their_tensors_keep_their_own_eps():
+    first, second, x = dk.BNReLUConv(4, 4), dk.BNReLUConv(4, 4), torch.randn(2, 4, 5, 5)
+    second.conv, second.norm = first.conv, copy.copy(first.norm)
+    second.norm.eps = 0.5
+    model = nn.Sequential(first, nn.Tanh(), second).eval().requires_grad_(False)
+    assert torch.equal(dk.freeze(model)(x), model(x))
+
+
 def test_a_later_patch_to_a_class_is_obeyed(monkeypatch):
     (ours, stock), x = [model.double().eval() for model in twins()], images().double()
     (served := dk.freeze(ours))(x)
