@@ -27,10 +27,6 @@ def layer(model):
     return model.features.denseblock1.denselayer2
 
 
-def _dilate(model):
-    layer(model).conv2.dilation = layer(model).conv2.padding = (2, 2)
-
-
 EDITS = {
     "layer hook": lambda m: layer(m).register_forward_hook(lambda _, args, y: y * 2),
     "conv hook": lambda m: layer(m).conv2.register_forward_hook(lambda _, args, y: y * 2),
@@ -45,7 +41,6 @@ EDITS = {
     "spectral norm": lambda m: parametrizations.spectral_norm(layer(m).conv2),
     "group norm": lambda m: setattr(layer(m), "norm2", nn.GroupNorm(2, 32)),
     "another activation": lambda m: layer(m)._modules.update(relu1=nn.Tanh()),
-    "dilation": _dilate,
     "reflection": lambda m: setattr(layer(m).conv2, "padding_mode", "reflect"),
     "LoRA": lambda m: peft.inject_adapter_in_model(
         peft.LoraConfig(target_modules=r".*block1.*conv1", init_lora_weights=False), m

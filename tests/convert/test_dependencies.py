@@ -221,8 +221,8 @@ def test_a_block_that_stops_qualifying_says_why_and_comes_back():
         "Layer", (tutorials.Layer,), {"forward": forward, "act": staticmethod(functional.relu)}
     )
     block, x = dk.fuse(tutorials.block(layer=layer)), torch.randn(2, 8, 4, 4)
-    block[1].act = functional.silu
-    assert "uses silu" in dk.explain(block, x)[0].reason
+    block[1].act = functional.softplus
+    assert "uses softplus" in dk.explain(block, x)[0].reason
     del block[1].act
     assert is_fused(block, x)
     block.append(layer(26, 6))

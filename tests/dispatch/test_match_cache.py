@@ -43,6 +43,7 @@ EDITS = {
         layer(m).norm1, "bias", nn.Parameter(layer(m).norm1.bias.detach() + 1)
     ),
     "last step": lambda m: m.features.add_module("extra", nn.Tanh()),
+    "dilation": lambda m: vars(layer(m).conv2).update(dilation=(2, 2), padding=(2, 2)),
     "strides": _swap_data,
     "shape": _narrow_kernel,
 }

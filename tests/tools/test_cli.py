@@ -63,7 +63,7 @@ def test_bench_writes_results_that_can_be_compared(run, tmp_path):
     ],
 )
 def test_an_edited_result_is_refused_with_the_cause(run, tmp_path, edit, cause):
-    original, edited = ROOT / "benchmarks/results/cpu/infer-1-fp32/bench.json", tmp_path / "x.json"
+    original, edited = ROOT / "tests/stored/bench-0.1.json", tmp_path / "x.json"
     edit(result := json.loads(original.read_text()))
     edited.write_text(json.dumps(result), "utf-16")
     line = run("bench", "--compare", original, edited, status=1)

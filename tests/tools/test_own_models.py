@@ -142,7 +142,7 @@ def test_a_mistake_in_a_users_model_is_one_line(run, nets, command, model, cause
 
 
 def test_compare_says_when_the_machines_differ(run, tmp_path):
-    old = ROOT / "benchmarks/results/cpu/infer-1-fp32/bench.json"
+    old = ROOT / "tests/stored/bench-0.1.json"
     assert "differ" not in run("bench", "--compare", old, old)
     result = json.loads(old.read_text())
     result["environment"]["gpu"], result["environment"]["versions"]["torch"] = "[b]Card", "9"
