@@ -6,7 +6,6 @@ sample. A run that began so goes on so, and stays in that format.
 
 import contextlib
 import dataclasses
-import fcntl
 import io
 import math
 import os
@@ -45,12 +44,14 @@ def _locked(folder: Path) -> Iterator[None]:
     if not os.access(folder, os.W_OK):
         raise OSError(f"cannot write in {folder}")
     with contextlib.ExitStack() as stack:
-        stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
         try:
+            import fcntl
+
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise ValueError(f"another run is writing to {folder}; choose another --out") from None
-        except OSError:  # some clusters' file systems have no locks
+        except (ImportError, OSError):  # Windows and some clusters' file systems have no such locks
             pass
         try:
             yield
