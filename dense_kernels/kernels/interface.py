@@ -128,5 +128,5 @@ def gradient(value: protocol.Gradient) -> Gradient:
 
 
 def sink(value: protocol.Sink) -> Sink:
-    partial, accumulate, dgamma, dbeta, correction = value
+    partial, accumulate, dgamma, dbeta, correction, _ = value
     return Sink(matrix(partial), accumulate, dgamma, dbeta, correction or _NO_CORRECTION)

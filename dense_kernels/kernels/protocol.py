@@ -129,6 +129,9 @@ class Sink(NamedTuple):
 
     Without a BN-ReLU, `partial` receives the plain gradient and the rest is None. Unless it
     accumulates, `partial` is a whole matrix, whose padding may be overwritten too.
+
+    The next sink that accumulates is exactly the columns that `can_wait`, and nothing reads their
+    results before it is filled. So a backend may fill both in one pass.
     """
 
     partial: Tensor
@@ -136,6 +139,7 @@ class Sink(NamedTuple):
     dgamma: Tensor | None = None
     dbeta: Tensor | None = None
     correction: Correction | None = None
+    can_wait: range | None = None
 
 
 class Kernels(Protocol):

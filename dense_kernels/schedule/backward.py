@@ -140,7 +140,23 @@ class _Backward(Pass):
             dy = self.gradient(dz, z, span, self.units[second].batch_statistics)
         span = self.columns.reads[index]
         sink = self.sink(index, span.of(self.partial), accumulate)
+        if accumulate:
+            sink = sink._replace(can_wait=self.can_wait(index))
         self.convolve_backward(index, span.of(self.buffer), self.norm(index), self.grid, dy, sink)
+
+    def can_wait(self, index: int) -> range | None:
+        """Which of a layer's inputs the layer before it reads too, if that one's turn comes."""
+        options, reads = self.stage.options, self.columns.reads
+        # Waiting holds on to a bottleneck's gradient, and other processes need the sums at once.
+        if (
+            index < max(self.first_differentiated, 1)
+            or options.recompute
+            or options.group is not None
+        ):
+            return None
+        shared = next(s for s in reversed(reads[:index]) if s.start < self.columns.width)
+        start = shared.start - reads[index].start
+        return range(start, start + shared.width)
 
     def tail(self, index: int, dy: Tensor) -> None:
         window, width = self.stage.window, self.columns.width

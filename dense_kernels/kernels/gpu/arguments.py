@@ -43,7 +43,7 @@ def gradient_of(gradient: Gradient) -> Arguments:
 
 
 def sink_of(sink: Sink | None) -> Arguments:
-    partial, accumulate, dgamma, dbeta, correction = sink or (None, False, None, None, None)
+    partial, accumulate, dgamma, dbeta, correction, *_ = sink or (None, False, None, None, None)
     offset, slope, _ = correction or (None, None, None)
     return {
         "partial": partial, "partial_stride": 0 if partial is None else partial.stride(0),
