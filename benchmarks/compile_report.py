@@ -54,6 +54,8 @@ LIMITS = [
     ("loop_spill_bytes", 0, [80, 89, 90], ["bf16"]),
     ("narrow_accesses", 0, [80, 89, 90], ["bf16"]),
     ("worst_issue_ratio", 1, [90], ["bf16"]),
+    ("traffic_mb_per_image", 165, [90], ["bf16"]),
+    ("traffic_mb_per_image", 365, [90], ["fp32"]),
     ("training_launches", 400, [90], ["bf16"]),
     ("inference_launches", 140, [90], ["bf16"]),
 ]

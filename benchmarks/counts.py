@@ -17,7 +17,13 @@ BYTES_PER_SECOND = 3.0e12
 FLOPS_PER_SECOND = 800e12
 INSTRUCTIONS_PER_SECOND = 4 * 132 * 1.755e9
 
-CONVOLUTIONS = ("pointwise_forward", "spatial_forward", "walk_forward", "conv_backward")
+CONVOLUTIONS = (
+    "pointwise_forward",
+    "spatial_forward",
+    "walk_forward",
+    "conv_backward",
+    "pair_backward",
+)
 
 _PRODUCT = r"\b(HMMA|HGMMA|UTC\w*MMA)"
 
@@ -94,12 +100,13 @@ def _taps(launch: Launch) -> int:
     a = launch.arguments
     if launch.name == "spatial_forward":
         return int(3 * a["side_depth"] * a["side_height"])
-    return int({"pointwise_forward": 1, "walk_forward": 9}.get(launch.name) or a["taps"])
+    return 9 if launch.name == "walk_forward" else int(a.get("taps", 1))
 
 
 def flops(launch: Launch) -> int:
     a = launch.arguments
-    products = bool(a["partial"]) + bool(a["shares"]) if launch.name == "conv_backward" else 1
+    products = bool(a["partial"]) + bool(a["shares"]) if "shares" in a else 1
+    products *= 2 if launch.name == "pair_backward" else 1
     return int(2 * products * a["pixels"] * a["inputs"] * a["outputs"] * _taps(launch))
 
 

@@ -116,6 +116,72 @@ def test_float32_follows_every_switch_that_turns_tf32_off(switch, monkeypatch):
     assert ("tf32" in device.executed[-1].asm["ptx"]) == (switch is None)
 
 
+class Prepending(torch.nn.ModuleList):
+    def forward(self, x):
+        for layer in self:
+            x = torch.cat([layer(x), x], 1)
+        return x
+
+
+def _prepending():
+    def unit(inputs, outputs, side):
+        conv = torch.nn.Conv2d(inputs, outputs, side, padding=side // 2, bias=False)
+        return torch.nn.BatchNorm2d(inputs), torch.nn.ReLU(), conv
+
+    stock = Prepending(torch.nn.Sequential(*unit(n, 16, 1), *unit(16, 8, 3)) for n in (24, 32))
+    return dk.fuse(copy.deepcopy(stock)), stock
+
+
+def _block(edit=lambda _: None, layers=2, bn_size=2, **options):
+    def make():
+        edit(block := dk.DenseBlock(layers, 24, bn_size, 8, **options))
+        return block
+
+    return make
+
+
+# Each block, and how many pairs it has.
+PAIRS = {
+    "two pairs and a lone layer": (_block(layers=5), 2),
+    "running statistics": (_block(lambda block: block.eval()), 1),
+    "new channels first": (_prepending, 1),
+    "unlike bottlenecks": (_block(bn_size=(1, 2)), 0),
+    "unlike norms": (_block(lambda block: block.denselayer1.norm1.eval()), 0),
+    "memory efficient": (_block(memory_efficient=True), 0),
+}
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("case", PAIRS)
+def test_layers_that_are_alike_share_a_pass_over_their_inputs(case):
+    make, pairs = PAIRS[case]
+    with emulated() as device, dk.use_backend("triton"):
+        assert_accurate(make, (3, 24, 7, 9), PRECISIONS["pure-bf16"])
+        device.executed.clear()
+        block = made[0] if isinstance(made := make(), tuple) else made
+        state_after_step(block.bfloat16(), torch.randn(3, 24, 7, 9).bfloat16())
+    assert [binary.name for binary in device.executed].count("pair_backward") == pairs
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("frozen", [(1, 2), (1,), (2,)])
+def test_a_pair_with_frozen_weights_gives_the_other_gradients(frozen):
+    block, x = _block()().bfloat16(), torch.randn(3, 24, 7, 9).bfloat16()
+    accuracy.randomise(block)
+    with emulated(), dk.use_backend("triton"):
+        _, expected, _ = state_after_step(copy.deepcopy(block), x)
+        for number in frozen:
+            block[f"denselayer{number}"].conv1.requires_grad_(False)
+            expected[f"denselayer{number}.conv1.weight"] = None
+        _, found, _ = state_after_step(block, x)
+    assert [name for name in found if found[name] is None] == [
+        name for name in found if expected[name] is None
+    ]
+    for name in [name for name in found if found[name] is not None]:
+        error = accuracy.relative_error(found[name].double(), expected[name].double())
+        assert error <= 2 * torch.finfo(torch.bfloat16).eps, name
+
+
 def _adds_the_mean(kernel):
     """One kernel adds where it should subtract."""
 
@@ -129,7 +195,7 @@ def _adds_the_mean(kernel):
 @pytest.mark.parametrize("kernel", counts.CONVOLUTIONS)
 def test_a_binary_that_disagrees_gives_way_to_the_library(kernel):
     def make():
-        return dk.DenseNet(8, (1, 1), 16, 2, num_classes=20, stem="cifar")
+        return dk.DenseNet(8, (2, 1), 16, 2, num_classes=20, stem="cifar")
 
     with (
         emulated(edit=_adds_the_mean(kernel)),

@@ -10,7 +10,6 @@ from .primitives import divisor
 
 Arguments = dict[str, Any]
 
-_THEN = tuple(f"then_{name}" for name in ("mean", "var", "gamma", "beta", "eps"))
 _NO_NORM = (None, None, None, None, 0.0)
 
 
@@ -29,8 +28,12 @@ def output_of(out: Tensor | None, moments: Moments | None = None) -> Arguments:
     return {"out": out, "out_stride": stride, "outputs": outputs, "out_mean": mean, "out_var": var}
 
 
-def then_of(norm: Norm | None) -> Arguments:
-    return dict(zip(_THEN, norm or _NO_NORM, strict=False))
+def norm_of(norm: Norm | None, prefix: str) -> Arguments:
+    """For a kernel's second BN."""
+    return {
+        prefix + name: value
+        for name, value in zip(Norm._fields[:5], norm or _NO_NORM, strict=False)
+    }
 
 
 def gradient_of(gradient: Gradient) -> Arguments:

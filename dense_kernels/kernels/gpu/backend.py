@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..activations import IDENTITY
 from ..interface import Operation
+from ..library import KINDS, LibraryKernels
 from ..protocol import (
     Conv,
     Gradient,
@@ -21,7 +22,7 @@ from ..protocol import (
     three_axes,
 )
 from ..queue import Queue
-from . import binaries, convolutions, copies, elementwise, vetting
+from . import binaries, convolutions, copies, elementwise, pairs, vetting
 from .arguments import axes_of, grid_of, input_of, output_of, sink_of, sizes_of
 from .binaries import alignment
 from .convolutions import Launches, Scale
@@ -42,6 +43,7 @@ class TritonKernels:
     def __init__(self, queue: Queue, dtype: torch.dtype) -> None:
         self.queue, self.space = queue, Workspace(queue, dtype)
         self.settings: Hashable = (binaries.stream(), self.space.card, self.space.precision)
+        self._waiting: pairs.Call | None = None
 
     def prepare(self, weights: Sequence[Tensor]) -> Sequence[Tensor]:
         return self.space.pack(weights) if weights else weights
@@ -93,7 +95,16 @@ class TritonKernels:
         self, x: Tensor, norm: Norm | None, conv: Conv, dy: Gradient, sink: Sink,
         dweight: Tensor | None,
     ) -> None:  # fmt: skip
-        self._convolve(convolutions.conv_backward, conv.grid, x, norm, conv, dy, sink, dweight)
+        call = pairs.Call(x, norm, conv, dy, sink, dweight)
+        if sink.accumulate and self._waiting is not None:
+            self._convolve(pairs.pair_backward, conv.grid, call, self._waiting)
+            self._waiting = None
+        elif parts := pairs.split(self.space, call):
+            now, later = parts
+            self._convolve(convolutions.conv_backward, conv.grid, *now, later.dy.partial)
+            self._waiting = later
+        else:
+            self._convolve(convolutions.conv_backward, conv.grid, *call, None)
 
     def enter(self, image: Tensor, conv: Conv, out: Tensor, moments: Moments | None) -> None:
         self._convolve(convolutions.enter, conv.grid, image, conv, out, moments)
@@ -139,6 +150,9 @@ class TritonKernels:
         )  # fmt: skip
 
     def activate_backward(self, x: Tensor, norm: Norm | None, g: Tensor, sink: Sink) -> None:
+        if sink.accumulate and (waiting := self._waiting) is not None:
+            self._waiting = None  # its partner has gone to the library, and it follows
+            LibraryKernels(self, self.space.dtype, KINDS).conv_backward(*waiting)
         channels, tile = x.shape[1], elementwise_tile(x.shape[1])
         launch = elementwise.activate_backward.bind(
             0, **input_of(x, norm), gradient=g, gradient_stride=g.stride(0), **sink_of(sink),

@@ -5,6 +5,7 @@ miniature of a call gets the same binaries.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -20,10 +21,10 @@ from .arguments import (
     gradient_of,
     grid_of,
     input_of,
+    norm_of,
     output_of,
     sink_of,
     sizes_of,
-    then_of,
     windows_of,
 )
 from .binaries import Launch, alignment, full_alignment
@@ -34,20 +35,20 @@ from .spatial_forward import spatial_forward, walk_forward
 from .tiles import Tile, ceil_div, power_of_two, round_up
 from .workspace import UNSIZED, Workspace, reducing
 
-_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 _LEAST_WALK = 3  # lines for each program, which also multiplies the one above and the one below
 _WIDEST_LINE = 256  # of a first convolution's window, in values
 
 
 class Launches(NamedTuple):
     each: list[Launch]
-    shares: weights.Shares | None = None
+    shares: Sequence[weights.Shares] = ()
 
     def start(self, space: Workspace) -> None:
         for launch in self.each:
             launch.start(space.queue)
-        if self.shares is not None:
-            space.put_off(self.shares)
+        for shares in self.shares:
+            space.put_off(shares)
 
 
 class Scale(NamedTuple):
@@ -57,7 +58,7 @@ class Scale(NamedTuple):
     processors: int
 
 
-def _tiled(tile: Tile) -> Arguments:
+def tiled(tile: Tile) -> Arguments:
     return {
         "ROWS": tile.rows, "COLUMNS": tile.columns, "TERMS": tile.terms,
         "num_warps": tile.warps, "num_stages": tile.stages,
@@ -83,7 +84,7 @@ def conv(
     table = space.table(x)
     if sides == (1, 1, 1):
         return Launches(
-            [_pointwise(space, scale, table, arguments | windows_of(grid) | then_of(then))]
+            [_pointwise(space, scale, table, arguments | windows_of(grid) | norm_of(then, "then_"))]
         )
     if sides[2] == 1 or then is not None:
         raise NoKernelError("it is a rare one")
@@ -92,7 +93,7 @@ def conv(
         return Launches([_walk(space, walk, grid, arguments)])
     tile = tiles.forward_tile(table.spatial, scale.processors, scale.grid.pixels, outputs, 2)
     launch = spatial_forward.bind(
-        0, side_depth=sides[0], side_height=sides[1], **grid_of(grid), **arguments, **_tiled(tile)
+        0, side_depth=sides[0], side_height=sides[1], **grid_of(grid), **arguments, **tiled(tile)
     )
     space.spread(launch, outputs, tile.rows - 2)
     return Launches([launch])
@@ -104,7 +105,7 @@ def _pointwise(
     outputs = arguments["outputs"]
     tile = tiles.forward_tile(table.pointwise, scale.processors, scale.grid.pixels, outputs, 0)
     launch = pointwise_forward.bind(
-        0, UNFOLDED=unfolded, TRANSPOSED=tile.transposed, **arguments, **_tiled(tile),
+        0, UNFOLDED=unfolded, TRANSPOSED=tile.transposed, **arguments, **tiled(tile),
         by_stride=divisor(arguments["x_stride"]) if unfolded else 0,
         by_side_height=divisor(arguments["side_height"]),
     )  # fmt: skip
@@ -128,7 +129,7 @@ def _walk(space: Workspace, tile: Tile, grid: Grid, arguments: Arguments) -> Lau
     tile = tile._replace(
         columns=power_of_two(arguments["outputs"]), terms=power_of_two(arguments["inputs"])
     )
-    launch = walk_forward.bind(0, **sizes_of(grid.sizes), **arguments, **_tiled(tile))
+    launch = walk_forward.bind(0, **sizes_of(grid.sizes), **arguments, **tiled(tile))
     height, strips, wave = grid.sizes[-2], _strips(grid, tile), launch.wave(space.card)
     # A program's start, with its two extra lines, costs about as much as four.
     runs = {ceil_div(height, parts) for parts in range(1, ceil_div(4 * wave, strips) + 1)}
@@ -154,7 +155,7 @@ def settle(gradient: Gradient, out: Tensor, precision: str = "ieee", **border: i
 
 def conv_backward(
     space: Workspace, scale: Scale, x: Tensor, norm: Norm | None, conv: Conv, dy: Gradient,
-    sink: Sink, dweight: Tensor | None,
+    sink: Sink, dweight: Tensor | None, settled_dy: Tensor | None = None,
 ) -> Launches:  # fmt: skip
     weight, grid = conv.weight, conv.grid
     outputs, _, *sides = weight.shape
@@ -162,6 +163,8 @@ def conv_backward(
     table = space.table(x)
     fused = table.fused_spatial if taps > 1 else table.fused_pointwise
     resident = tiles.resident_terms(taps * padded, fused.terms)
+    if settled_dy is not None:
+        resident = power_of_two(outputs), 0
     launches, windows = [], windows_of(grid)
     if taps > 1:
         # Neighbouring lines and images share the border between them.
@@ -183,6 +186,8 @@ def conv_backward(
     align = alignment(x, sink.partial)
     arguments = {
         **input_of(x, norm), **windows, "weight": weight, "taps": taps, "X_ALIGN": align,
+        "weight_stride": weight.stride(0) // taps, "settled_dy": settled_dy,
+        "settled_stride": 0 if settled_dy is None else settled_dy.stride(0),
         "UNFOLDED": False, "TMA": table.tma and align * x.itemsize == 16,
     }  # fmt: skip
     tile = fused if resident else table.split
@@ -206,10 +211,10 @@ def _pass_over_x(
     if narrow and (terms <= 64 or space.card.capability == 90):
         tile = tile._replace(columns=64, warps=4)
     launch = backward_kernel.bind(
-        0, **arguments, **gradient_of(dy), **sink_of(sink), **_tiled(tile._replace(terms=terms)),
+        0, **arguments, **gradient_of(dy), **sink_of(sink), **tiled(tile._replace(terms=terms)),
         **reducing(sink is not None and arguments["mean"] is not None),
         shares=None if dweight is None else UNSIZED[space.share_dtype],
-        DTYPE=_DTYPES[space.dtype], DY_ALIGN=alignment(dy.partial, dy.values) if taps == 1 else 8,
+        DTYPE=DTYPES[space.dtype], DY_ALIGN=alignment(dy.partial, dy.values) if taps == 1 else 8,
         TAPS=taps > 1, RESIDENT=resident is not None, PRECISION=space.precision,
         MORE_TERMS=more_terms, STAGES=tile.stages if resident or sink is None else 1,
     )  # fmt: skip
@@ -217,9 +222,9 @@ def _pass_over_x(
     groups = space.spread(launch, inputs, tile.rows, copies)
     if dweight is None:
         return Launches([launch])
-    shares = space.queue.empty([groups, weights.packed_size(dweight)], space.share_dtype)
-    launch.arguments["shares"] = shares
-    return Launches([launch], weights.Shares(dweight, shares))
+    shares = space.shares(dweight, groups)
+    launch.arguments["shares"] = shares.values
+    return Launches([launch], [shares])
 
 
 def _by_lines(weight: Tensor) -> Tensor:
@@ -260,7 +265,7 @@ def enter(
     unfold, arguments = _unfolded(space, image, conv.window)
     (packed,) = space.pack([_by_lines(conv.weight)])
     arguments |= {
-        **output_of(out, moments), **reducing(moments is not None), **then_of(None),
+        **output_of(out, moments), **reducing(moments is not None), **norm_of(None, "then_"),
         "weight": packed,
         "OUT_ALIGN": alignment(out), "PRECISION": space.precision,
     }  # fmt: skip
@@ -272,7 +277,10 @@ def enter_backward(
     space: Workspace, scale: Scale, image: Tensor, conv: Conv, dy: Gradient, dweight: Tensor
 ) -> Launches:
     unfold, arguments = _unfolded(space, image, conv.window)
-    arguments |= {"weight": None, "taps": 1, "UNFOLDED": True, "TMA": False}
+    arguments |= {
+        "weight": None, "weight_stride": 0, "taps": 1, "settled_dy": None, "settled_stride": 0,
+        "UNFOLDED": True, "TMA": False,
+    }  # fmt: skip
     tile = space.table(arguments["x"]).stem
     found = _pass_over_x(space, tile, None, arguments, dy, None, _by_lines(dweight))
     return Launches([unfold, *found.each], found.shares)

@@ -116,10 +116,8 @@ def activate_backward(
         tl.store(to, g, mask)
         tl.store(own, a, mask)
     if mean is not None:
-        finish_sums(
-            tl.sum(total, 0), tl.sum(moment, 0), (var, gamma, eps), (dgamma, dbeta, offset, slope),
-            partials, tickets, inputs, pixels,
-        )  # fmt: skip
+        sums = (tl.sum(total, 0), tl.sum(moment, 0), var, gamma, eps, dgamma, dbeta)
+        finish_sums((sums,), offset, slope, partials, tickets, inputs, pixels)
 
 
 @Kernel

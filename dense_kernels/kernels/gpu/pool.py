@@ -143,7 +143,5 @@ def pool_backward(
         moment += g * (values.to(tl.float32) - shift[None, :])
         to = partial + row_starts(rows, partial_stride, X_ALIGN)[:, None] + columns[None, :]
         tl.store(to, g * scale[None, :], mask)
-    finish_sums(
-        tl.sum(total, 0), tl.sum(moment, 0), (var, gamma, eps), (dgamma, dbeta, offset, slope),
-        partials, tickets, inputs, pixels,
-    )  # fmt: skip
+    sums = (tl.sum(total, 0), tl.sum(moment, 0), var, gamma, eps, dgamma, dbeta)
+    finish_sums((sums,), offset, slope, partials, tickets, inputs, pixels)

@@ -174,4 +174,6 @@ def landed(sums: Block) -> Block:
 
 @triton.jit
 def settled(partial: Block, values: Block, offset: Block, slope: Block, mean: Block) -> Block:
+    if values.dtype != tl.float32:  # one vector fewer in registers; 16 bits round far more
+        return partial.to(tl.float32) - (offset - mean * slope) - values.to(tl.float32) * slope
     return partial.to(tl.float32) - offset - (values.to(tl.float32) - mean) * slope

@@ -73,37 +73,51 @@ def finish_moments(
 
 
 @triton.jit
-def finish_sums(
-    total: Block, moment: Block, norm: Block, sink: Block, partials: Block, tickets: Block,
-    channels: Block, pixels: Block,
-) -> None:  # fmt: skip
-    """Takes `sum(g)` and `sum(g * (x - mean))` into a `Sink`'s vectors.
+def _leave_sums(shares: Block, group: Block, sums: Block, columns: Block, mask: Block) -> Block:
+    """Stores this program's share of one BN's sums, and returns that BN's `rstd` and `s`."""
+    total, moment, var, gamma, eps, _, _ = sums
+    tl.store(shares + group * 2 * total.shape[0], total)
+    tl.store(shares + (group * 2 + 1) * total.shape[0], moment)
+    rstd = tl.rsqrt(load_vector(var, columns, mask) + eps)
+    return rstd, load_vector(gamma, columns, mask) * rstd
 
-    `partials` is [programs, 2, COLUMNS].
+
+@triton.jit
+def finish_sums(
+    norms: Block, offset: Block, slope: Block, partials: Block, tickets: Block, channels: Block,
+    pixels: Block,
+) -> None:  # fmt: skip
+    """Fills the vectors of one `Sink`, or of several that share a correction.
+
+    Each of `norms` is `sum(g)`, `sum(g * (x - mean))`, var, gamma, eps, dgamma and dbeta.
+    `partials` is [norms, programs, 2, COLUMNS].
     """
-    COLUMNS: tl.constexpr = total.shape[0]
+    COLUMNS: tl.constexpr = norms[0][0].shape[0]
     GROUPS: tl.constexpr = _SHARES // COLUMNS
     group, block, columns, count = _place(channels, COLUMNS)
-    shares = partials + block * count * 2 * COLUMNS + tl.arange(0, COLUMNS)
-    tl.store(shares + group * 2 * COLUMNS, total)
-    tl.store(shares + (group * 2 + 1) * COLUMNS, moment)
-    var, gamma, eps = norm
-    dgamma, dbeta, offset, slope = sink
-    mask = columns < channels
-    rstd = tl.rsqrt(load_vector(var, columns, mask) + eps)
+    first = partials + block * count * 2 * COLUMNS + tl.arange(0, COLUMNS)
+    mask, step = columns < channels, tl.num_programs(0) * 2 * COLUMNS
+    scales: Block = ()
+    for index in tl.static_range(len(norms)):
+        scales += (_leave_sums(first + index * step, group, norms[index], columns, mask),)
     if offset is not None:
-        share = tl.div_rn(load_vector(gamma, columns, mask) * rstd, pixels * 1.0)
         owed, owed_slope = load_vector(offset, columns, mask), load_vector(slope, columns, mask)
     if _is_last(tickets + block, count):
-        totals = tl.zeros([GROUPS, COLUMNS], tl.float32)
-        moments = tl.zeros([GROUPS, COLUMNS], tl.float32)
-        for start in range(0, count, GROUPS):
-            groups = start + tl.arange(0, GROUPS)
-            totals += _shares(shares, groups, count, 2 * COLUMNS)
-            moments += _shares(shares + COLUMNS, groups, count, 2 * COLUMNS)
-        beta_sum, gamma_sum = tl.sum(totals, 0), tl.sum(moments, 0) * rstd
-        tl.store(dbeta + columns, beta_sum, mask)
-        tl.store(dgamma + columns, gamma_sum, mask)
+        for index in tl.static_range(len(norms)):
+            totals = tl.zeros([GROUPS, COLUMNS], tl.float32)
+            moments = tl.zeros([GROUPS, COLUMNS], tl.float32)
+            for start in range(0, count, GROUPS):
+                shares, groups = first + index * step, start + tl.arange(0, GROUPS)
+                totals += _shares(shares, groups, count, 2 * COLUMNS)
+                moments += _shares(shares + COLUMNS, groups, count, 2 * COLUMNS)
+            rstd, scale = scales[index]
+            beta_sum, gamma_sum = tl.sum(totals, 0), tl.sum(moments, 0) * rstd
+            tl.store(norms[index][5] + columns, gamma_sum, mask)
+            tl.store(norms[index][6] + columns, beta_sum, mask)
+            if offset is not None:
+                share = tl.div_rn(scale, pixels * 1.0)
+                owed += share * beta_sum
+                owed_slope += share * rstd * gamma_sum
         if offset is not None:
-            tl.store(offset + columns, owed + share * beta_sum, mask)
-            tl.store(slope + columns, owed_slope + share * rstd * gamma_sum, mask)
+            tl.store(offset + columns, owed, mask)
+            tl.store(slope + columns, owed_slope, mask)

@@ -25,6 +25,7 @@ class Table(NamedTuple):
     fused_spatial: Tile
     split: Tile  # backward in two launches
     stem: Tile  # a first convolution's backward
+    pair: Tile | None = None  # two layers' 1x1s backward in one launch
     fuses_spatial: bool = False  # mma needs the weights in registers, as well as their gradient
     tma: bool = False
 
@@ -60,6 +61,7 @@ TABLES = {
         fused_spatial=Tile(32, 128, 288, 8, 3),
         split=Tile(64, 64, 64, 4, 3),
         stem=Tile(64, 128, 64, 8, 3),
+        pair=Tile(32, 128, 128, 8, 3),
         fuses_spatial=True,
         tma=True,
     ),
@@ -67,6 +69,7 @@ TABLES = {
         pointwise=(Tile(128, 128, 32, 8, 4), *_FLOAT32.pointwise[1:]),
         fused_pointwise=Tile(32, 128, 128, 8, 2),
         split=Tile(64, 128, 64, 8, 3),
+        pair=Tile(32, 64, 128, 8, 2),
         tma=True,
     ),
     "mma, 160 KiB": _MMA._replace(

@@ -15,11 +15,11 @@ from torch import Tensor
 
 from ...errors import LaunchError, NoKernelError
 from .. import devices, locks, trial
-from ..protocol import Grid, Norm, Window, channels_last
+from ..protocol import Conv, Grid, Norm, Window, channels_last
 from ..queue import Queue
 from ..reference import ReferenceKernels
-from . import convolutions
 from .convolutions import Launches, Scale
+from .pairs import Call
 from .workspace import Workspace
 
 # More rows than two programs take in two tiles, and more columns than a walk's strip; all ragged.
@@ -96,7 +96,32 @@ class _Miniature(trial.Values):
         found = {name: self.like(value, name) for name, value in given.items()}
         if (sink := found.get("sink")) and not sink.accumulate:  # its padding may be overwritten
             self.results["sink partial"] = sink.partial
+        if (call := found.get("call")) is not None:
+            waiting = found["waiting"]
+            sink = call.sink._replace(dgamma=waiting.sink.dgamma, dbeta=waiting.sink.dbeta)
+            found["waiting"] = waiting._replace(x=call.x, sink=sink)
         return found
+
+
+class _Reference(ReferenceKernels):
+    """It has a method for each planner."""
+
+    def conv_backward(self, *args: Any, settled_dy: Tensor | None = None, **named: Any) -> None:
+        super().conv_backward(*args, **named)
+        if settled_dy is not None:
+            self.settle(named["dy"], settled_dy)
+
+    def pair_backward(self, call: Call, waiting: Call) -> None:
+        self.conv_backward(*waiting)
+        self.conv_backward(*call)
+
+
+def _packed(space: Workspace, value: Any) -> Any:
+    if isinstance(value, Call):
+        return value._replace(conv=_packed(space, value.conv))
+    return (
+        value._replace(weight=space.pack([value.weight])[0]) if isinstance(value, Conv) else value
+    )
 
 
 def fault_of(
@@ -113,8 +138,8 @@ def fault_of(
     own = Workspace(Queue(space.queue.device), space.dtype)
     own.card = own.card._replace(processors=2)
     name = binaries[-1].name
-    if planner in (convolutions.conv, convolutions.conv_backward):
-        small["conv"] = small["conv"]._replace(weight=own.pack([small["conv"].weight])[0])
+    if "image" not in small:  # a first convolution packs its own
+        small = {key: _packed(own, value) for key, value in small.items()}
     launches = planner(own, scale, **small)
     if [launch.binary for launch in launches.each] != binaries:
         return f"{name} cannot be tested"
@@ -125,7 +150,7 @@ def fault_of(
         raise
     except RuntimeError as error:
         return f"{name} failed: {error}"
-    getattr(ReferenceKernels(Queue(cpu), torch.float64), planner.__name__)(**reference)
+    getattr(_Reference(Queue(cpu), torch.float64), planner.__name__)(**reference)
     for values, given in ((ours, small), (exact, reference)):
         if given.get("moments"):
             del values.results["moments mean"], values.results["moments var"]

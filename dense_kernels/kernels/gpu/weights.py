@@ -43,7 +43,7 @@ def _own(table: Block, starts: Block) -> Block:
 
 
 @triton.jit
-def _places(form: Block, at: Block) -> Block:
+def _places(form: Block, at: Block, stride_of_plain: Block = None) -> Block:
     """A packed weight's size; where the plain one has its elements `at`, and whether it does."""
     outputs, inputs = (form >> 40).to(tl.int32), (form >> 16 & 0xFFFFFF).to(tl.int32)
     taps, stride = (form >> 1 & 0x7FFF).to(tl.int32), whole(inputs, 8)
@@ -51,7 +51,8 @@ def _places(form: Block, at: Block) -> Block:
     column, tap, output = at - line * stride, line % taps, line // taps
     within = tl.where((form & 1) == 1, tap * inputs + column, column * taps + tap)
     exists = (column < inputs) & (output < outputs)
-    return whole(outputs, 8) * taps * stride, output * inputs * taps + within, exists
+    start = output * (inputs * taps if stride_of_plain is None else stride_of_plain)
+    return whole(outputs, 8) * taps * stride, start + within, exists
 
 
 @Kernel
@@ -70,13 +71,13 @@ def pack_weights(
 
 @Kernel
 def sum_weights(
-    dweights: Table, forms: Table, shares: Table, counts: Table, starts: Table,
+    dweights: Table, forms: Table, strides: Table, shares: Table, counts: Table, starts: Table,
     like: Unaligned, like_shares: Unaligned,
     SLOTS: tl.constexpr, BLOCK: tl.constexpr, GROUPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Adds up each gradient's `count` shares in a fixed order."""
+    """Adds up each gradient's `count` shares in a fixed order. A 1x1's may be some of its inputs."""
     at = (tl.program_id(0) - _own(starts, starts)).to(tl.int32) * BLOCK + tl.arange(0, BLOCK)
-    size, places, exists = _places(_own(forms, starts), at)
+    size, places, exists = _places(_own(forms, starts), at, _own(strides, starts).to(tl.int32))
     first = tl.multiple_of(_own(shares, starts).to(like_shares.dtype) + at, 16)
     count = _own(counts, starts).to(tl.int32)
     total = tl.zeros([GROUPS, BLOCK], tl.float32)
@@ -141,6 +142,7 @@ def add_up(queue: Queue, pending: Sequence[Shares]) -> None:
         dweights, shares = zip(*[pending[index] for index in some], strict=True)
         sum_weights(
             queue, programs, dweights=dweights, forms=list(map(_form, dweights)), shares=shares,
+            strides=[each.stride(0) for each in dweights],
             counts=list(map(len, shares)), starts=starts, like=dweights[0], like_shares=shares[0],
             SLOTS=_SUM_SLOTS, BLOCK=_SUM_BLOCK, GROUPS=32, num_warps=8,
         )  # fmt: skip

@@ -67,7 +67,8 @@ class Workspace:
         if arguments["partials"] is not None:
             if self._tickets is None or len(self._tickets) < across:
                 self._tickets = self.queue.fill(self.queue.empty([max(across, 64)], torch.int32), 0)
-            size = programs * (2 * arguments["COLUMNS"] + 1)
+            norms = 2 if "other_mean" in arguments else 1
+            size = programs * (2 * norms * arguments["COLUMNS"] + 1)
             arguments["partials"] = self.queue.scratch("partials", size, torch.float32)
             arguments["tickets"] = self._tickets
 
@@ -75,6 +76,10 @@ class Workspace:
     def share_dtype(self) -> torch.dtype:
         # Stock rounds the whole gradient to bfloat16; rounding its shares is no worse.
         return torch.bfloat16 if self.dtype == torch.bfloat16 else torch.float32
+
+    def shares(self, dweight: Tensor, groups: int) -> weights.Shares:
+        values = self.queue.empty([groups, weights.packed_size(dweight)], self.share_dtype)
+        return weights.Shares(dweight, values)
 
     def put_off(self, shares: weights.Shares) -> None:
         """Notes a weight's gradient, whose shares a launch has just been started to write."""
