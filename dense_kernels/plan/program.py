@@ -1,6 +1,7 @@
 """A plan in the form that runs, with any tensors of the same layouts."""
 
 import dataclasses
+import functools
 import itertools
 from array import array
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -35,10 +36,11 @@ class Program:
     into one function."""
 
     def __init__(self, plan: Plan, inputs: int, outputs: Sequence[Any]) -> None:
-        self.outputs = outputs
         kept = {symbol.slot for symbol in _symbols(outputs)}
         # With small results allocated first, the calls around them can be joined.
-        instructions = sorted(plan.instructions, key=lambda each: not _is_early(each, kept))
+        early = [each.result for each in plan.instructions if _is_early(each, kept)]
+        self.early = [(new.slot, _allocator(new, plan.device)) for new in early if new is not None]
+        instructions = [each for each in plan.instructions if not _is_early(each, kept)]
         calls = [_call(each, plan.device) for each in instructions]
         seen = {
             symbol.slot: index
@@ -50,6 +52,8 @@ class Program:
         last |= {slot: index for index, call in enumerate(calls) for _, slot in call.addresses}
         last |= {slot: max(index, last.get(slot, 0)) for slot, index in seen.items()}
         self.roots = {slot: plan.slots[slot] for slot in (*kept, *seen)}
+        whole = {id(root): slot for slot, root in self.roots.items()}
+        self.outputs = [(whole.get(id(output)), output) for output in outputs]
         # For the slots after the inputs, and one for a pool. Only a frozen plan binds any.
         self.bound, later = plan.bound, range(inputs, len(plan.slots) + 1)
         self.later = [plan.bound.get(slot) if slot in self.roots else None for slot in later]
@@ -74,6 +78,9 @@ class Program:
     def run(self, inputs: list[Tensor], addresses: list[int]) -> list[Tensor | None]:
         slots: list[Any] = inputs + self.later
         starts = array("q", addresses) + self.starts
+        for slot, allocator in self.early:
+            slots[slot] = new = allocator()
+            starts[slot] = new.data_ptr()
         for call in self.calls:
             args = call.args
             if call.joined:
@@ -91,7 +98,7 @@ class Program:
                 starts[result] = slots[result].data_ptr()
             for slot in call.released:
                 slots[slot] = None
-        return [self._real(output, slots) for output in self.outputs]
+        return [self._real(out, slots) if at is None else slots[at] for at, out in self.outputs]
 
     def _real(self, value: Any, slots: list[Any]) -> Any:
         if type(value) is Symbol:
@@ -113,6 +120,12 @@ def _symbols(values: Sequence[Any]) -> Iterator[Symbol]:
 def _is_early(instruction: Instruction, kept: set[int]) -> bool:
     new = None if instruction.function else instruction.result
     return new is not None and new.slot in kept and new.nbytes <= _MOST_EARLY_BYTES
+
+
+def _allocator(new: Symbol, device: torch.device) -> Callable[[], Tensor]:
+    return functools.partial(
+        torch.empty_strided, new.shape, new.strides, dtype=new.dtype, device=device
+    )
 
 
 def _call(instruction: Instruction, device: torch.device) -> _Call:
