@@ -45,10 +45,12 @@ def report() -> None:
         mock.patch.object(vetting, "fault_of", lambda *_: ""),
         torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
     ):
-        for label, sizes in (("the same shape", [(32, 32)] * 40), ("a new shape", fresh)):
+        for label, sizes in (("the same shape", [(32, 32)] * 200), ("a new shape", fresh)):
             rounds = [
                 [_seconds(models[name], parameters[name], size) for name in models]
                 for size in sizes
             ]
-            ours, eager = (statistics.median(times) * 1e3 for times in zip(*rounds, strict=True))
-            print(f"{label}: dense-kernels {ours:.1f} ms, eager {eager:.1f} ms: {ours / eager:.2f}")
+            for name, pick in (("median", statistics.median), ("fastest", min)):
+                ours, eager = (pick(times) * 1e3 for times in zip(*rounds, strict=True))
+                figures = f"dense-kernels {ours:.1f} ms, eager {eager:.1f} ms: {ours / eager:.2f}"
+                print(f"{label}, {name}: {figures}")

@@ -64,7 +64,7 @@ class Device:
 
             queue.launch(run, *args, source=source)
 
-        start(launch, types.SimpleNamespace(device=queue.device, launch=bounded))
+        start(launch, types.SimpleNamespace(scratch=queue.scratch, launch=bounded))
 
     def on_launch(self, configuration, function, arguments):
         binary, extents = self._current

@@ -6,8 +6,8 @@ elements divide it.
 """
 
 import contextvars
+import copy
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -55,35 +55,42 @@ class Launch:
         return card.processors * max(each, 1)
 
     def start(self, queue: Queue) -> None:
-        kernel, binary, arguments = self.kernel, self.binary, self.arguments
-        # No launch metadata or hooks, as in PyTorch's own compiled code.
-        run: Callable[..., None] = functools.partial(
-            binary.run, self.programs, 1, 1, stream(), binary.function, binary.packed_metadata,
-            None, None, None,
-        )  # fmt: skip
-        if binary.metadata.global_scratch_size:
-            run = _with_scratch(run, queue.device)
+        kernel, arguments = self.kernel, self.arguments
+        run, leading = _launcher(self.binary, self.programs, queue)
         values = [arguments[name] for name in kernel.values]
         if kernel.tables:
             slots = arguments["SLOTS"]
-            run = _with_tables(run, len(kernel.tables), slots)
+            run = _with_tables(run, len(leading), len(kernel.tables), slots)
             tables = [[*arguments[name], *[0] * slots][:slots] for name in kernel.tables]
             values = [item for table in tables for item in table] + values
-        queue.launch(run, *values, source=self)
+        queue.launch(run, *leading, *values, source=self)
 
 
-def _with_tables(run: Callable[..., None], count: int, slots: int) -> Callable[..., None]:
-    starts = range(0, count * slots, slots)
-    return lambda *flat: run(*[flat[at : at + slots] for at in starts], *flat[count * slots :])
+def _launcher(binary: Any, programs: int, queue: Queue) -> tuple[Callable[..., None], list[Any]]:
+    """The C function of Triton's launcher, and what it takes before the kernel's own arguments.
+
+    Those differ between releases and vendors, and the launcher's Python would work them out for
+    every step. So it runs once, with nothing to launch. It also asks for the scratch memory in
+    which a binary keeps its TMA descriptors.
+    """
+    given: list[Any] = []
+    dry, launch, context = copy.copy(binary.run), binary.run.launch, contextvars.Context()
+    dry.launch = lambda *args: given.extend(args)
+    context.run(triton.set_allocator, lambda size, *_: queue.scratch("tma", size, torch.uint8))
+    # No launch metadata or hooks, as in PyTorch's own compiled code. `...` stands for the arguments.
+    metadata = binary.packed_metadata
+    context.run(dry, programs, 1, 1, stream(), binary.function, metadata, None, None, None, ...)
+    *leading, own = given
+    count = len(leading)
+    return launch if own is ... else lambda *flat: launch(*flat[:count], flat[count:]), leading
 
 
-def _with_scratch(run: Callable[..., None], device: torch.device) -> Callable[..., None]:
-    """A binary keeps its TMA descriptors in memory that Triton asks its context's allocator for."""
-    context = contextvars.Context()
-    context.run(
-        triton.set_allocator, lambda size, *_: torch.empty(size, dtype=torch.uint8, device=device)
-    )
-    return lambda *values: context.copy().run(run, *values)
+def _with_tables(
+    run: Callable[..., None], first: int, count: int, slots: int
+) -> Callable[..., None]:
+    last = first + count * slots
+    starts = range(first, last, slots)
+    return lambda *flat: run(*flat[:first], *[flat[at : at + slots] for at in starts], *flat[last:])
 
 
 class Kernel:
