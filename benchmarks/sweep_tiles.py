@@ -25,7 +25,7 @@ from dense_kernels.tools.precision import PRECISIONS
 FIELDS: dict[str, tuple[str, tuple[tuple[int, ...], ...]]] = {
     "pointwise": ("1x1 forward", ((64, 128, 256), (64, 128), (32, 64), (4, 8), (3, 4))),
     "spatial": ("3x3 forward", ((64, 128, 256), (32,), (32, 64, 128), (4, 8), (2, 3))),
-    "walk": ("3x3 forward", ((64, 128), (32,), (128,), (4, 8), (2, 3, 4))),
+    "walk": ("3x3 forward", ((64, 128), (16, 32), (128,), (4, 8), (2, 3, 4))),
     "fused_pointwise": ("1x1 backward", ((16, 32, 64), (64, 128), (0, 192), (4, 8), (2, 3))),
     "fused_spatial": ("3x3 backward", ((16, 32, 64), (64, 128), (0, 288), (4, 8), (2, 3))),
 }

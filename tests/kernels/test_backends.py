@@ -170,11 +170,17 @@ def test_the_library_route_on_a_card_equals_the_reference(trial, dtype):
 
 
 @pytest.mark.compiled
-@settings(max_examples=25)
+@pytest.mark.parametrize(
+    ("capability", "inputs", "outputs"), [(90, 48, 16), (90, 168, 40), (80, 48, 24)]
+)
+@settings(max_examples=12)
 @given(batch=st.integers(1, 9), sizes=st.tuples(st.integers(6, 13), st.integers(1, 150)))
-def test_the_walk_down_images_of_any_size_equals_the_reference(batch, sizes, monkeypatch):
+def test_the_walk_down_images_of_any_size_equals_the_reference(
+    capability, inputs, outputs, batch, sizes, monkeypatch
+):
     monkeypatch.setattr("dense_kernels.kernels.gpu.convolutions._LEAST_WALK", 0)
-    assert card_disagreements(torch.bfloat16, Trial(Grid(batch, sizes), 48, 16, (3, 3))) == []
+    trial = Trial(Grid(batch, sizes), inputs, outputs, (3, 3))
+    assert card_disagreements(torch.bfloat16, trial, (), capability) == []
 
 
 @pytest.mark.compiled

@@ -36,7 +36,7 @@ from .tiles import Tile, ceil_div, power_of_two, round_up
 from .workspace import UNSIZED, Workspace, reducing
 
 DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
-_LEAST_WALK = 3  # lines for each program, which also multiplies the one above and the one below
+_LEAST_WALK = 1.5  # lines for each program, which also multiplies the one above and the one below
 _WIDEST_LINE = 256  # of a first convolution's window, in values
 
 
@@ -89,12 +89,15 @@ def conv(
     if sides[2] == 1 or then is not None:
         raise NoKernelError("it is a rare one")
     arguments["OUT_ALIGN"] = full_alignment(out)
-    if (walk := table.walk) and sides == (1, 3, 3) and _walks(scale, walk, arguments):
+    if walk := _walk_tile(table, scale, sides, x.shape[1], outputs):
         return Launches([_walk(space, walk, grid, arguments)])
     tile = tiles.forward_tile(table.spatial, scale.processors, scale.grid.pixels, outputs, 2)
+    if not 64 < x.shape[1] <= tile.terms:
+        tile = tile._replace(terms=min(tile.terms, 64))
     launch = spatial_forward.bind(
-        0, side_depth=sides[0], side_height=sides[1], **grid_of(grid), **arguments, **tiled(tile)
-    )
+        0, side_depth=sides[0], side_height=sides[1], **grid_of(grid), **arguments, **tiled(tile),
+        ONE_BLOCK=x.shape[1] <= tile.terms,
+    )  # fmt: skip
     space.spread(launch, outputs, tile.rows - 2)
     return Launches([launch])
 
@@ -117,27 +120,33 @@ def _strips(grid: Grid, tile: Tile) -> int:
     return ceil_div(grid.pixels // grid.sizes[-2], tile.rows - 2)
 
 
-def _walks(scale: Scale, tile: Tile, arguments: Arguments) -> bool:
-    return bool(
-        arguments["inputs"] <= tile.terms
-        and arguments["outputs"] <= tile.columns
-        and _strips(scale.grid, tile) * scale.grid.sizes[-2] >= _LEAST_WALK * scale.processors
-    )
+def _walk_tile(
+    table: tiles.Table, scale: Scale, sides: tuple[int, ...], inputs: int, outputs: int
+) -> Tile | None:
+    """The first whose taps fit, if the walk then has enough lines for each processor."""
+    fitting = [tile for tile in table.walk if inputs <= tile.terms]
+    if sides != (1, 3, 3) or not fitting:
+        return None
+    tile = fitting[0]._replace(columns=min(fitting[0].columns, power_of_two(outputs)))
+    lines = _strips(scale.grid, tile) * scale.grid.sizes[-2] * ceil_div(outputs, tile.columns)
+    return tile if lines >= _LEAST_WALK * scale.processors else None
 
 
 def _walk(space: Workspace, tile: Tile, grid: Grid, arguments: Arguments) -> Launch:
-    tile = tile._replace(
-        columns=power_of_two(arguments["outputs"]), terms=power_of_two(arguments["inputs"])
-    )
-    launch = walk_forward.bind(0, **sizes_of(grid.sizes), **arguments, **tiled(tile))
-    height, strips, wave = grid.sizes[-2], _strips(grid, tile), launch.wave(space.card)
+    inputs, across = arguments["inputs"], ceil_div(arguments["outputs"], tile.columns)
+    terms = power_of_two(inputs) if inputs <= 128 else 64
+    launch = walk_forward.bind(
+        0, **sizes_of(grid.sizes), **arguments, **tiled(tile._replace(terms=terms)),
+        PARTS=ceil_div(inputs, terms),
+    )  # fmt: skip
+    height, strips, wave = grid.sizes[-2], _strips(grid, tile) * across, launch.wave(space.card)
     # A program's start, with its two extra lines, costs about as much as four.
     runs = {ceil_div(height, parts) for parts in range(1, ceil_div(4 * wave, strips) + 1)}
     run = min(runs, key=lambda run: ceil_div(strips * ceil_div(height, run), wave) * (run + 4))
     launch.arguments["run"] = run
     stride = max(arguments["x_stride"], arguments["out_stride"])
     _require_32_bits((tile.rows + 2 * grid.sizes[-1]) * height * stride)
-    space.size(launch, strips * ceil_div(height, run), 1)
+    space.size(launch, strips * ceil_div(height, run), across)
     return launch
 
 
@@ -193,7 +202,7 @@ def conv_backward(
     tile = fused if resident else table.split
     if dweight is not None and not (resident and (taps == 1 or table.fuses_spatial)):
         launches += _pass_over_x(space, tile, resident, arguments, dy, sink, None).each
-        found = _pass_over_x(space, table.split, None, arguments, dy, None, dweight)
+        found = _pass_over_x(space, table.split_weights, None, arguments, dy, None, dweight)
     else:
         found = _pass_over_x(space, tile, resident, arguments, dy, sink, dweight)
     return Launches([*launches, *found.each], found.shares)
@@ -205,7 +214,7 @@ def _pass_over_x(
 ) -> Launches:  # fmt: skip
     inputs, outputs, taps = arguments["inputs"], dy.partial.shape[1], arguments["taps"]
     terms, more_terms = resident or (tile.terms, 0)
-    if taps == 1 and sink is not None and (more_terms or (terms > 64 and not arguments["TMA"])):
+    if taps == 1 and sink is not None and (more_terms or not arguments["TMA"]):
         tile = tile._replace(rows=min(tile.rows, 32))  # more would take too many registers
     narrow = inputs <= 64 < tile.columns and arguments["X_ALIGN"] * space.dtype.itemsize >= 16
     if narrow and (terms <= 64 or space.card.capability == 90):

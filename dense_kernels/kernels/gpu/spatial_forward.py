@@ -52,11 +52,12 @@ def spatial_forward(
     out_mean: Unaligned, out_var: Unaligned, partials: Pointer, tickets: Pointer, run: tl.int32,
     X_ALIGN: tl.constexpr, OUT_ALIGN: tl.constexpr,
     PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TERMS: tl.constexpr,
+    ONE_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """`out[p, o] = sum(relu(bn(x))[p + tap, c] * weight[o, tap, c])`, and out's moments.
 
     `x` is [pixels, inputs], `out` [pixels, outputs], and `weight` packed. A program computes `run`
-    rows of COLUMNS outputs. Each line of the window is a pass over x.
+    rows of COLUMNS outputs. Each line of the window is a pass over x, in blocks of TERMS inputs.
     """
     dtype: tl.constexpr = weight.dtype.element_ty
     across = tl.cdiv(outputs, COLUMNS)
@@ -66,6 +67,9 @@ def spatial_forward(
     lines, tap_stride, lanes = side_depth * side_height, whole(inputs, 8), tl.arange(0, ROWS)
     x_offsets = lanes[:, None] * whole(x_stride, X_ALIGN) + tl.arange(0, TERMS)[None, :]
     weight_offsets = columns[None, :] * (3 * lines * tap_stride) + tl.arange(0, TERMS)[:, None]
+    if mean is not None and ONE_BLOCK:
+        every = tl.arange(0, TERMS)
+        norm = load_norm(mean, var, gamma, beta, eps, every, every < whole(inputs, X_ALIGN))
 
     pivot = tl.zeros([COLUMNS], tl.float32)
     total, squares = pivot, pivot
@@ -78,6 +82,7 @@ def spatial_forward(
         left, right = centre, centre
         for step in range(lines * tl.cdiv(inputs, TERMS)):
             block = tl.where(lines == 3, step // 3, tl.where(lines == 9, step // 9, step))
+            block = 0 if ONE_BLOCK else block
             line = step - block * lines
             dz = tl.where(side_height == 3, line // 3, line) - side_depth // 2
             dy = tl.where(side_height == 3, line % 3 - 1, 0)
@@ -88,8 +93,9 @@ def spatial_forward(
             mask = readable[:, None] & has_term[None, :]
             a = tl.load(x + (top + block * TERMS) + x_offsets, mask, 0)
             if mean is not None:  # padding is zero after the activation
-                shift, scale, bias = load_norm(mean, var, gamma, beta, eps, terms, has_term)
-                a = tl.where(readable[:, None], normalise(a, shift, scale, bias), 0)
+                if not ONE_BLOCK:
+                    norm = load_norm(mean, var, gamma, beta, eps, terms, has_term)
+                a = tl.where(readable[:, None], normalise(a, *norm), 0)
                 a = activated(a, dtype, PRECISION)
             else:
                 a = operand(a, dtype, PRECISION)
@@ -122,16 +128,26 @@ def spatial_forward(
 
 @triton.jit
 def _load_taps(
-    weight: Block, inputs: Block, outputs: Block, TAPS: tl.constexpr, COLUMNS: tl.constexpr,
-    TERMS: tl.constexpr,
+    source: Block, TAPS: tl.constexpr, COLUMNS: tl.constexpr, TERMS: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> Block:  # fmt: skip
-    """The weights of one or two taps, side by side."""
-    slots, terms = tl.arange(0, len(TAPS) * COLUMNS), tl.arange(0, TERMS)
-    output, tap = slots % COLUMNS, tl.where(slots < COLUMNS, TAPS[0], TAPS[len(TAPS) - 1])
-    mask = (terms < whole(inputs, 8))[:, None] & (output < outputs)[None, :]
-    return tl.load(
-        weight + (output * 9 + tap)[None, :] * whole(inputs, 8) + terms[:, None], mask, 0
-    )
+    """For each part of the inputs: the weights of one or two taps, side by side."""
+    weight, inputs, outputs, left = source
+    slots, stride = tl.arange(0, len(TAPS) * COLUMNS), whole(inputs, 8)
+    output, tap = left + slots % COLUMNS, tl.where(slots < COLUMNS, TAPS[0], TAPS[len(TAPS) - 1])
+    found: Block = ()
+    for part in tl.static_range(PARTS):
+        terms = part * TERMS + tl.arange(0, TERMS)
+        mask = (terms < stride)[:, None] & (output < outputs)[None, :]
+        found += (tl.load(weight + (output * 9 + tap)[None, :] * stride + terms[:, None], mask, 0),)
+    return found
+
+
+@triton.jit
+def _times(line: Block, taps: Block, sums: Block = None) -> Block:
+    for index in tl.static_range(len(line)):
+        sums = tl.dot(line[index], taps[index], sums)
+    return sums
 
 
 @triton.jit
@@ -142,59 +158,69 @@ def _halves(sums: Block) -> Block:
 @Kernel
 def walk_forward(
     x: Pointer, x_stride: tl.int32, inputs: tl.int32, pixels: tl.int32,
-    mean: Unaligned, var: Unaligned, gamma: Unaligned, beta: Unaligned, eps: tl.float32,
+    mean: Pointer, var: Pointer, gamma: Pointer, beta: Pointer, eps: tl.float32,
     weight: Pointer, height: tl.int32, width: tl.int32,
     out: Pointer, out_stride: tl.int32, outputs: tl.int32,
     out_mean: Unaligned, out_var: Unaligned, partials: Pointer, tickets: Pointer, run: tl.int32,
-    X_ALIGN: tl.constexpr, OUT_ALIGN: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, TERMS: tl.constexpr,
+    X_ALIGN: tl.constexpr, OUT_ALIGN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    TERMS: tl.constexpr, PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`spatial_forward` in 2D and 16 bits, for at most TERMS inputs and COLUMNS outputs.
+    """`spatial_forward` in 2D and 16 bits, for at most PARTS x TERMS inputs.
 
     With the batch's images side by side, a program takes a strip ROWS wide, and walks down `run`
-    lines of it. Each line is activated once and meets all nine taps, which are loaded once; the
-    sums for the lines below roll along. Taps are multiplied in pairs, as wider products are faster.
+    lines of it for COLUMNS outputs. Each line is activated once and meets all nine taps, which are
+    loaded once; the sums for the lines below roll along. Taps are multiplied in pairs, as wider
+    products are faster.
     """
-    lanes, terms, parts = tl.arange(0, ROWS), tl.arange(0, TERMS), tl.cdiv(height, run)
-    first = tl.program_id(0) % parts * run
+    lanes, runs, across = tl.arange(0, ROWS), tl.cdiv(height, run), tl.cdiv(outputs, COLUMNS)
+    group, first_column = tl.program_id(0) // across, tl.program_id(0) % across * COLUMNS
+    first = group % runs * run
     last = tl.minimum(first + run, height)
-    edge, span = tl.program_id(0) // parts * (ROWS - 2), pixels // height
+    edge, span = group // runs * (ROWS - 2), pixels // height
     owned = (edge - 1 + lanes < span) & (lanes > 0) & (lanes < ROWS - 1)
     place = tl.minimum(tl.maximum(edge - 1 + lanes, 0), span - 1)  # the others read a neighbour
     at, top = place % width, edge // width * height * width
     rows = (place - at) * height + at - top
-    has_term = terms < whole(inputs, X_ALIGN)
+    terms, columns = tl.arange(0, TERMS), first_column + tl.arange(0, COLUMNS)
     x_offsets = rows[:, None] * whole(x_stride, X_ALIGN) + terms[None, :]
-    columns = tl.arange(0, COLUMNS)
     out_offsets = rows[:, None] * whole(out_stride, OUT_ALIGN) + columns[None, :]
     written = owned[:, None] & (columns < whole(outputs, OUT_ALIGN))[None, :]
-    if mean is not None:
-        shift, scale, bias = load_norm(mean, var, gamma, beta, eps, terms, has_term)
-    upper_sides = _load_taps(weight, inputs, outputs, (0, 2), COLUMNS, TERMS)
-    middle_sides = _load_taps(weight, inputs, outputs, (3, 5), COLUMNS, TERMS)
-    lower_sides = _load_taps(weight, inputs, outputs, (6, 8), COLUMNS, TERMS)
-    centres = _load_taps(weight, inputs, outputs, (1, 4), COLUMNS, TERMS)
-    lower_centre = _load_taps(weight, inputs, outputs, (7,), COLUMNS, TERMS)
+    if mean is not None and PARTS == 1:
+        norm = load_norm(mean, var, gamma, beta, eps, terms, terms < whole(inputs, X_ALIGN))
+    source = (weight, inputs, outputs, first_column)
+    upper_sides = _load_taps(source, (0, 2), COLUMNS, TERMS, PARTS)
+    middle_sides = _load_taps(source, (3, 5), COLUMNS, TERMS, PARTS)
+    lower_sides = _load_taps(source, (6, 8), COLUMNS, TERMS, PARTS)
+    centres = _load_taps(source, (1, 4), COLUMNS, TERMS, PARTS)
+    lower_centre = _load_taps(source, (7,), COLUMNS, TERMS, PARTS)
 
     # As line y arrives, these hold the sums so far for lines y - 1 and y.
     centre, sides = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, 2 * COLUMNS], tl.float32)
     next_centre, next_sides = centre, sides
     for y in range(tl.maximum(first - 1, 0), last + 1):
-        line = x + row_starts(top + y * width, x_stride, X_ALIGN)
-        a = tl.load(line + x_offsets, (has_term & (y < height))[None, :], 0)
-        if mean is not None:  # below the image, a zero scale and bias make the padding
-            inside = (y < height).to(tl.float32)
-            a = activated(normalise(a, shift, scale * inside, bias * inside), a.dtype, "ieee")
-        left, right = _halves(tl.dot(a, lower_sides, sides))
-        sums = _joined(left, tl.dot(a, lower_centre, centre), right, at, width)
-        line = out + row_starts(top + (y - 1) * width, out_stride, OUT_ALIGN)
-        tl.store(line + out_offsets, sums, written & (y > first))
+        start = x + row_starts(top + y * width, x_stride, X_ALIGN)
+        line: Block = ()
+        for part in tl.static_range(PARTS):
+            has_term = part * TERMS + terms < whole(inputs, X_ALIGN)
+            a = tl.load(start + part * TERMS + x_offsets, (has_term & (y < height))[None, :], 0)
+            if mean is not None:  # below the image, a zero scale and bias make the padding
+                if PARTS > 1:  # the registers cannot hold them all
+                    norm = load_norm(mean, var, gamma, beta, eps, part * TERMS + terms, has_term)
+                inside = (y < height).to(tl.float32)
+                a = normalise(a, norm[0], norm[1] * inside, norm[2] * inside)
+                a = activated(a, weight.dtype.element_ty, "ieee")
+            line += (a,)
+        centre = landed(_times(line, lower_centre, centre))
+        left, right = _halves(_times(line, lower_sides, sides))
+        sums = _joined(left, centre, right, at, width)
+        to = out + row_starts(top + (y - 1) * width, out_stride, OUT_ALIGN)
+        tl.store(to + out_offsets, sums, written & (y > first))
         # Rotating the products' own accumulators would make ptxas serialise them.
         sides, next_sides = (
-            plus(tl.dot(a, middle_sides), next_sides),
-            landed(tl.dot(a, upper_sides)),
+            plus(_times(line, middle_sides), next_sides),
+            landed(_times(line, upper_sides)),
         )
-        upper, middle = _halves(tl.dot(a, centres))
+        upper, middle = _halves(_times(line, centres))
         centre, next_centre = middle + next_centre, upper
 
     if partials is not None:  # from its own output, read again: the walk has no registers to spare

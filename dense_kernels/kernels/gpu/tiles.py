@@ -20,10 +20,11 @@ class Tile(NamedTuple):
 class Table(NamedTuple):
     pointwise: tuple[Tile, ...]  # forward, largest first
     spatial: tuple[Tile, ...]
-    walk: Tile | None
+    walk: tuple[Tile, ...]  # `terms` is the most inputs
     fused_pointwise: Tile  # backward in one launch; `terms` is the most that fit
     fused_spatial: Tile
-    split: Tile  # backward in two launches
+    split: Tile  # backward in two launches: that for the input's gradient
+    split_weights: Tile
     stem: Tile  # a first convolution's backward
     pair: Tile | None = None  # two layers' 1x1s backward in one launch
     fuses_spatial: bool = False  # mma needs the weights in registers, as well as their gradient
@@ -36,30 +37,38 @@ _SMALL_SPATIAL = (Tile(32, 32, 32, 4, 3), Tile(16, 16, 64, 2, 3))
 _MMA = Table(
     pointwise=(Tile(64, 128, 32, 4, 3), *_SMALL_POINTWISE),
     spatial=(Tile(64, 32, 32, 4, 3), *_SMALL_SPATIAL),
-    walk=None,
+    walk=(),
     fused_pointwise=Tile(32, 128, 128, 8, 3),
     fused_spatial=Tile(32, 64, 288, 4, 2),
     split=Tile(32, 128, 64, 4, 3),
+    split_weights=Tile(32, 128, 64, 4, 3),
     stem=Tile(32, 128, 64, 4, 3),
 )
 _FLOAT32 = Table(
     pointwise=(Tile(128, 64, 32, 8, 3), Tile(32, 32, 32, 4, 3, False)),
     spatial=(Tile(64, 32, 32, 4, 3), Tile(16, 16, 32, 2, 3)),
-    walk=None,
+    walk=(),
     fused_pointwise=Tile(32, 64, 64, 8, 2),
     fused_spatial=Tile(32, 64, 0, 8, 2),
     split=Tile(32, 64, 32, 4, 2),
+    split_weights=Tile(32, 64, 32, 4, 2),
     stem=Tile(32, 64, 64, 4, 2),
 )
 
 TABLES = {
     "wgmma": Table(
         pointwise=(Tile(128, 128, 64, 8, 4), *_SMALL_POINTWISE),
-        spatial=(Tile(128, 32, 64, 8, 3), *_SMALL_SPATIAL),
-        walk=Tile(128, 32, 128, 8, 3),
+        spatial=(
+            Tile(128, 32, 128, 8, 3),
+            Tile(64, 32, 128, 4, 3),
+            Tile(32, 32, 128, 4, 3),
+            Tile(16, 16, 128, 2, 3),
+        ),
+        walk=(Tile(128, 32, 128, 8, 3), Tile(128, 32, 192, 8, 2)),
         fused_pointwise=Tile(64, 128, 192, 8, 3),
         fused_spatial=Tile(32, 128, 288, 8, 3),
-        split=Tile(64, 64, 64, 4, 3),
+        split=Tile(128, 64, 64, 4, 3),
+        split_weights=Tile(64, 128, 256, 8, 3),
         stem=Tile(64, 128, 64, 8, 3),
         pair=Tile(32, 128, 128, 8, 3),
         fuses_spatial=True,
@@ -69,11 +78,13 @@ TABLES = {
         pointwise=(Tile(128, 128, 32, 8, 4), *_FLOAT32.pointwise[1:]),
         fused_pointwise=Tile(32, 128, 128, 8, 2),
         split=Tile(64, 128, 64, 8, 3),
+        split_weights=Tile(64, 128, 64, 8, 3),
         pair=Tile(32, 64, 128, 8, 2),
         tma=True,
     ),
     "mma, 160 KiB": _MMA._replace(
         pointwise=(Tile(128, 128, 64, 8, 3), *_SMALL_POINTWISE),
+        walk=(Tile(128, 16, 128, 8, 3),),
         fused_spatial=Tile(32, 128, 288, 8, 3),
     ),
     "mma": _MMA,
@@ -113,7 +124,7 @@ def forward_tile(
         programs = ceil_div(pixels, tile.rows - halo) * ceil_div(outputs, tile.columns)
         if programs >= 0.7 * processors:
             break
-    if tile.transposed and tile.columns == 64 < choice.columns:  # four warps take 64 channels
+    if tile.transposed and tile.columns <= 64 < choice.columns:  # four warps take 64 channels
         tile = tile._replace(warps=4, stages=3)
     return tile._replace(transposed=tile.transposed and tile.columns >= 64)
 
