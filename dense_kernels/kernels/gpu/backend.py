@@ -166,6 +166,7 @@ class TritonKernels:
         convolutions.settle(gradient, out).start(self.queue)
 
     def finish(self) -> None:
+        assert self._waiting is None, "no sink followed the one that could wait"
         self.space.finish()
 
 

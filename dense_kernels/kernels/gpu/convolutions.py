@@ -36,7 +36,7 @@ from .tiles import Tile, ceil_div, power_of_two, round_up
 from .workspace import UNSIZED, Workspace, reducing
 
 DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
-_LEAST_WALK = 1.5  # lines for each program, which also multiplies the one above and the one below
+_LEAST_WALK = 1  # lines for each processor; with fewer, `spatial_forward` needs only one round
 _WIDEST_LINE = 256  # of a first convolution's window, in values
 
 

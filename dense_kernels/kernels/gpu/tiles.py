@@ -44,6 +44,10 @@ _MMA = Table(
     split_weights=Tile(32, 128, 64, 4, 3),
     stem=Tile(32, 128, 64, 4, 3),
 )
+_LARGE_MMA = _MMA._replace(
+    pointwise=(Tile(128, 128, 64, 8, 3), *_SMALL_POINTWISE),
+    fused_spatial=Tile(32, 128, 288, 8, 3),
+)
 _FLOAT32 = Table(
     pointwise=(Tile(128, 64, 32, 8, 3), Tile(32, 32, 32, 4, 3, False)),
     spatial=(Tile(64, 32, 32, 4, 3), Tile(16, 16, 32, 2, 3)),
@@ -82,11 +86,8 @@ TABLES = {
         pair=Tile(32, 64, 128, 8, 2),
         tma=True,
     ),
-    "mma, 160 KiB": _MMA._replace(
-        pointwise=(Tile(128, 128, 64, 8, 3), *_SMALL_POINTWISE),
-        walk=(Tile(128, 16, 128, 8, 3),),
-        fused_spatial=Tile(32, 128, 288, 8, 3),
-    ),
+    "tcgen05": _LARGE_MMA,  # the walk would spill
+    "mma, 160 KiB": _LARGE_MMA._replace(walk=(Tile(128, 16, 128, 8, 3),)),
     "mma": _MMA,
     "float32": _FLOAT32,
 }
@@ -98,6 +99,8 @@ def table_for(card: Card, precision: str, *dtypes: torch.dtype) -> Table:
         return TABLES["wgmma in tf32" if has_wgmma and precision == "tf32" else "float32"]
     if has_wgmma:
         return TABLES["wgmma"]
+    if card.capability // 10 in (10, 11):
+        return TABLES["tcgen05"]
     return TABLES["mma, 160 KiB" if card.shared_bytes >= 160 << 10 else "mma"]
 
 
