@@ -29,7 +29,7 @@ SETTINGS = [
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize("name", ["densenet121", "densenet161", "bc-100-12"])
+@pytest.mark.parametrize("name", compile_report.SHAPES)
 @pytest.mark.parametrize(("capability", "precision"), SETTINGS)
 def test_each_convolution_binary_of_a_model_executes_and_is_right(name, capability, precision):
     model, (batch, *shape) = compile_report.model(name), compile_report.SHAPES[name]
@@ -44,7 +44,9 @@ def test_each_convolution_binary_of_a_model_executes_and_is_right(name, capabili
         ]
     for step in steps:
         used = [launch.binary for launch in step if launch.name in counts.CONVOLUTIONS]
-        assert len(used) >= sum(isinstance(m, torch.nn.Conv2d) for m in model.modules())
+        assert len(used) >= sum(
+            isinstance(m, torch.nn.Conv2d | torch.nn.Conv3d) for m in model.modules()
+        )
         assert not any("convolution" in launch.name for launch in step)
         assert set(used) <= set(device.executed)
         assert not any(vetting.faults[binary] for binary in used)
