@@ -203,7 +203,7 @@ def test_a_binary_that_disagrees_gives_way_to_the_library(kernel):
         emulated(edit=_adds_the_mean(kernel)),
         pytest.warns(dk.BackendWarning, match=f"library backend: {kernel} disagrees"),
     ):
-        assert_accurate(make, (3, 3, 8, 8), BF16)
+        assert_accurate(make, (3, 3, 2, 32), BF16)  # the second block has too few lines to walk
 
 
 @pytest.mark.emulated
