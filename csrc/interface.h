@@ -48,7 +48,7 @@ struct Window {
 struct Weight {
   void* data;
   Dtype dtype;
-  Index channels_last, side[3];
+  Index channels_last, side[3], dilation[3];
 };
 
 // Features with any strides, and the windows in which a convolution reads them.
@@ -68,7 +68,7 @@ struct Moments {
 struct Norm {
   Vector mean, var, gamma, beta;
   double eps;
-  Index linear;  // no ReLU follows; only in an ActivateCall
+  double slope;  // of the activation below zero: 0 for a ReLU, and 1 for none
 };
 
 struct Correction {

@@ -10,7 +10,7 @@ from .dispatch.matcher import Matcher
 from .errors import InputError
 from .kernels.activations import RELU
 from .kernels.protocol import Window
-from .schedule.stage import BatchNorm, Convolution, Signature, Unit
+from .schedule.stage import Convolution, Normalisation, Signature, Unit
 from .torch_internals import is_plain
 
 
@@ -46,8 +46,8 @@ def bn_relu_conv(
         if training and running_mean is not None and running_var is not None:
             running = Running(running_mean, running_var, None, momentum)
         try:
-            given = BatchNorm(bn_weight, bn_bias, running_mean, running_var, eps)
-            norm = matcher.batch_norm(x.shape[1], given, training)
+            given = Normalisation(bn_weight, bn_bias, running_mean, running_var, eps)
+            norm = matcher.normalisation(x.shape[1], given, training)
             own = Convolution(conv_weight, None, Window.keeping_size(sides))
             unit = Unit(norm, RELU, matcher.convolution(x.shape[1], own))
             stage, call, _ = matcher.lone(unit, running)

@@ -17,14 +17,11 @@ DK_NOINLINE void activate_rows(const ActivateCall call, const Activation activat
     const T* from = x + row * call.x.stride;
     Element* to = out + row * call.out.stride;
     prefetch_row(call.x, row + 8);
-    if (call.norm.linear) {
-      for_vectors(0, channels, [&](Index c, auto n) DK_LAMBDA {
-        store(to + c, activation.at(c)(load(from + c, n)), n);
-      });
-    } else if (activation.present()) {
+    if (activation.present()) {
       for_groups(0, channels, [&](auto group) DK_LAMBDA {
-        group.each([&](int, Index c, auto n)
-                       DK_LAMBDA { store(to + c, relu(activation.at(c)(load(from + c, n))), n); });
+        group.each([&](int, Index c, auto n) DK_LAMBDA {
+          store(to + c, activation.rectify(activation.at(c)(load(from + c, n))), n);
+        });
       });
     } else if constexpr (std::is_same_v<T, Element>) {
       std::memcpy(to, from, channels * sizeof(T));
@@ -69,10 +66,7 @@ inline Index activate_backward(const ActivateBackwardCall& backward) {
           prefetch_row(matrix, row);
       typed(call.out.data, call.out.dtype, [&]<class T>(T* g) {
         const MatrixRows<T> some{g, call.out.stride, first, lesser(kRows, rows.last - first)};
-        if (call.norm.linear)
-          norm_backwards[task].write<false>(some, columns, call.x, activation, backward.sink);
-        else
-          norm_backwards[task].write(some, columns, call.x, activation, backward.sink);
+        norm_backwards[task].write(some, columns, call.x, activation, backward.sink);
       });
     }
   });

@@ -20,7 +20,8 @@ bool is_pointwise(const Call& call) {
 template <class Call>
 bool is_square(const Call& call) {
   const Index *side = call.weight.side, *size = call.grid.size;
-  return side[1] == 3 && side[2] == 3 && size[1] > 1 && size[2] > 1;
+  return side[1] == 3 && side[2] == 3 && size[1] > call.weight.dilation[1] &&
+         size[2] > call.weight.dilation[2];
 }
 
 #if defined(__AVX512BF16__)
@@ -45,7 +46,8 @@ Index conv_backward(const ConvBackwardCall& call, const Image* image = nullptr) 
 template <class Call>
 bool is_wide(const Call& call) {
   const Index* size = call.grid.size;
-  return size[2] >= 16 && size[0] * size[1] * size[2] >= 256 && call.x.columns >= 16;
+  return size[2] >= 16 * call.weight.dilation[2] && size[0] * size[1] * size[2] >= 256 &&
+         call.x.columns >= 16;
 }
 
 Index conv(const ConvCall& call, const Image* image = nullptr) {

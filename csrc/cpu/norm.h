@@ -1,4 +1,5 @@
-// BatchNorm and ReLU: applying them, taking moments for them, and their backward pass.
+// BatchNorm and a ReLU that may leak: applying them, taking moments for them, and their backward
+// pass.
 #pragma once
 
 #include <cmath>
@@ -24,7 +25,9 @@ class Activation {
       : norm_(norm),
         channels_(channels),
         padded_(round_up(channels, kLanes)),
-        table_(table ? table : arena.take<float>(floats(channels))) {}
+        table_(table ? table : arena.take<float>(floats(channels))),
+        slope_(float(norm.slope)),
+        leaks_(norm.slope != 0) {}
 
   static Index floats(Index channels) { return 4 * round_up(channels, kLanes); }
 
@@ -59,7 +62,14 @@ class Activation {
     return {load(table_ + c), load(table_ + padded_ + c), load(table_ + 2 * padded_ + c)};
   }
 
-  DK_INLINE Vec apply(const Affine& affine, Vec x) const { return present() ? relu(affine(x)) : x; }
+  bool leaks() const { return leaks_; }
+  DK_INLINE Vec rectify(Vec x) const { return leaks_ ? (x > 0 ? x : x * slope_) : relu(x); }
+  DK_INLINE Vec rectify_backward(Vec g, Vec x) const {
+    return leaks_ ? (x > 0 ? g : g * slope_) : (x <= 0 ? Vec{} : g);
+  }
+  DK_INLINE Vec apply(const Affine& affine, Vec x) const {
+    return present() ? rectify(affine(x)) : x;
+  }
 
   // Activates some columns of `rows` rows of x into scratch, whose rows are padded to whole
   // vectors.
@@ -83,6 +93,8 @@ class Activation {
   Norm norm_;
   Index channels_, padded_;
   float* table_;
+  float slope_;
+  bool leaks_;
 };
 
 // Floats for some rows of a matrix, which `pixels` lists. Column `first` is at data[0].
@@ -224,13 +236,13 @@ class NormBackward {
   void clear() { std::memset(sums_, 0, 2 * padded_ * sizeof(double)); }
 
   // It offers the tile each activation in its gradient's place.
-  template <bool Relu = true, class Rows = Tile>
+  template <class Rows = Tile>
   void write(const Rows& tile, Range columns, const Matrix& x, const Activation& activation,
              const Sink& sink) {
     typed(x.data, x.dtype, [&]<class T>(T* values) {
       for_groups(columns.first, columns.last, [&](auto group) {
-        write_group<Relu>(tile, group, values, x.stride, static_cast<T*>(sink.partial.data),
-                          sink.partial.stride, sink.accumulate, activation);
+        write_group(tile, group, values, x.stride, static_cast<T*>(sink.partial.data),
+                    sink.partial.stride, sink.accumulate, activation);
       });
     });
   }
@@ -256,7 +268,7 @@ class NormBackward {
   }
 
  private:
-  template <bool Relu, class Rows, class Columns, class T>
+  template <class Rows, class Columns, class T>
   DK_NOINLINE void write_group(const Rows tile, const Columns group, const T* x, Index x_stride,
                                T* partial, Index stride, bool accumulate,
                                const Activation activation) {
@@ -271,8 +283,8 @@ class NormBackward {
       if (activation.present()) {
         group.each([&](int v, Index c, auto n) DK_LAMBDA {
           const Vec value = load(values + c, n), before_relu = affine[v](value);
-          tile.replace(row, c, n, Relu ? relu(before_relu) : before_relu);
-          if (Relu) g[v] = before_relu <= 0 ? Vec{} : g[v];
+          tile.replace(row, c, n, activation.rectify(before_relu));
+          g[v] = activation.rectify_backward(g[v], before_relu);
           sum[v] += g[v];
           moment[v] = multiply_add(g[v], value - affine[v].mean, moment[v]);
           g[v] *= affine[v].scale;

@@ -26,9 +26,17 @@ DK_INLINE void for_box(const Range* box, const Grid& grid, Index image, Body bod
   }
 }
 
+DK_INLINE Ints mirror_negatives(Ints bits) { return bits ^ ((bits >> 31) & INT32_MAX); }
+
+// Integers that order as the floats do, with NaN on top, and that compare faster.
+DK_INLINE Ints rank(Vec x, bool may_be_negative) {
+  const Ints magnitude = (Ints)x & INT32_MAX;
+  return may_be_negative ? (x < 0 ? mirror_negatives((Ints)x) : magnitude) : magnitude;
+}
+
 // Pools one group of columns for some rows of the output.
 template <bool Maximum, class Columns, class T>
-DK_NOINLINE void pool_group(const PoolCall& call, const Activation& activation, const Columns group,
+DK_NOINLINE void pool_group(const PoolCall& call, const Activation activation, const Columns group,
                             const T* values, Range rows) {
   const Window window = call.window;
   const Grid grid = call.grid, pooled = pooled_grid(grid, window);
@@ -41,7 +49,7 @@ DK_NOINLINE void pool_group(const PoolCall& call, const Activation& activation, 
   const auto activated = [&](Index pixel, int v, Index c, auto n) DK_LAMBDA {
     const T* from = values + pixel * stride + c;
     prefetch(std::uintptr_t(from) + ahead);
-    return relu(affine[v](load(from, n)));
+    return activation.rectify(affine[v](load(from, n)));
   };
   Cursor cursor(pooled.size, rows.first);
   for (Index row = rows.first; row < rows.last; ++row, cursor.step()) {
@@ -55,21 +63,20 @@ DK_NOINLINE void pool_group(const PoolCall& call, const Activation& activation, 
     }
     Vec result[group.kSize] = {};
     if constexpr (Maximum) {
-      // Non-negative floats order as their bits do, with NaN on top; and integers compare faster.
       Ints best[group.kSize], argmax[group.kSize] = {};
-      group.each([&](int v, Index, auto) DK_LAMBDA { best[v] = Ints{} - 1; });
+      group.each([&](int v, Index, auto) DK_LAMBDA { best[v] = Ints{} + INT32_MIN; });
       for_box(box, grid, cursor.image, [&](Index pixel, Index z, Index y, Index x) DK_LAMBDA {
         const Ints place =
             Ints{} + int(((z - corner[0]) * window.size[1] + y - corner[1]) * window.size[2] + x -
                          corner[2]);
         group.each([&](int v, Index c, auto n) DK_LAMBDA {
-          const Ints value = (Ints)activated(pixel, v, c, n) & 0x7fffffff;
+          const Ints value = rank(activated(pixel, v, c, n), activation.leaks());
           argmax[v] = value > best[v] ? place : argmax[v];
           best[v] = value > best[v] ? value : best[v];
         });
       });
       group.each([&](int v, Index c, auto n) DK_LAMBDA {
-        result[v] = (Vec)best[v];
+        result[v] = (Vec)mirror_negatives(best[v]);
         if (call.argmax)
           write_lanes(call.argmax + row * call.x.columns + c,
                       __builtin_convertvector(argmax[v], Bytes), n);

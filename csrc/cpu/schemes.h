@@ -52,7 +52,7 @@ class Ring {
 
 struct Geometry {
   Index depth, height, width, pixels;
-  Index side[3], taps, halo;
+  Index side[3], dilation[3], taps, halo;
 
   Geometry(const Grid& grid, const Weight& weight)
       : depth(grid.size[0]),
@@ -60,8 +60,14 @@ struct Geometry {
         width(grid.size[2]),
         pixels(pixels_of(grid)),
         side{weight.side[0], weight.side[1], weight.side[2]},
+        dilation{weight.dilation[0], weight.dilation[1], weight.dilation[2]},
         taps(side[0] * side[1] * side[2]),
-        halo((side[0] / 2 * height + side[1] / 2) * width + side[2] / 2) {}
+        halo(offset(side[0] / 2, side[1] / 2, side[2] / 2)) {}
+
+  // From a pixel to the one so many taps away.
+  Index offset(Index z, Index y, Index x) const {
+    return (z * dilation[0] * height + y * dilation[1]) * width + x * dilation[2];
+  }
 
   Range with_halo(Index first, Index last) const {
     return {greater(first - halo, 0), lesser(last + halo, pixels)};
@@ -93,8 +99,9 @@ struct Direct : Geometry {
     Index x = chunk.first % width, y = chunk.first / width % height,
           z = chunk.first / width / height % depth;
     for (Index i = 0; taps > 1 && i < count; ++i) {
-      edges[i] = (x == 0) | (x == width - 1) << 1 | (y == 0) << 2 | (y == height - 1) << 3 |
-                 (z == 0) << 4 | (z == depth - 1) << 5;
+      edges[i] = (x < dilation[2]) | (x + dilation[2] >= width) << 1 | (y < dilation[1]) << 2 |
+                 (y + dilation[1] >= height) << 3 | (z < dilation[0]) << 4 |
+                 (z + dilation[0] >= depth) << 5;
       if (++x < width) continue;
       x = 0;
       if (++y == height) y = 0, z = z + 1 == depth ? 0 : z + 1;
@@ -105,7 +112,7 @@ struct Direct : Geometry {
         for (Index dx = -(side[2] / 2); dx <= side[2] / 2; ++dx, table += kChunk) {
           const int outside = (dx < 0) | (dx > 0) << 1 | (dy < 0) << 2 | (dy > 0) << 3 |
                               (dz < 0) << 4 | (dz > 0) << 5;
-          const Index first = chunk.first + (dz * height + dy) * width + dx;
+          const Index first = chunk.first + offset(dz, dy, dx);
           for (Index i = 0; i < count; ++i)
             table[i] = edges[i] & outside ? rows.zeros() : rows.row(first + i);
         }
@@ -121,6 +128,26 @@ struct Direct : Geometry {
   static DK_INLINE void restore_weight(const Vec* in, Vec* taps) { taps[0] = in[0]; }
 };
 
+// Items of `Pixels` pixels along one axis. The pixels of one lie `dilation` apart, so that many
+// items interleave.
+template <int Pixels>
+struct Interleaved {
+  Index size, dilation;
+
+  Index count() const {
+    return size / (Pixels * dilation) * dilation + lesser(size % (Pixels * dilation), dilation);
+  }
+  Index start(Index item) const { return item * Pixels - item % dilation * (Pixels - 1); }
+  Index next(Index start) const {
+    return dilation == 1 || (start + 1) % dilation == 0 ? start + 1 + (Pixels - 1) * dilation
+                                                        : start + 1;
+  }
+  // Whether the image has the pixel so many taps from an item's start.
+  bool has(Index start, Index taps) const {
+    return start + taps * dilation >= 0 && start + taps * dilation < size;
+  }
+};
+
 // Winograd's F(2x2, 3x3) or F(2x4, 3x3): an item is two rows of `Wide` pixels, which take 16
 // products instead of 36, or 24 instead of 72. A segment is a tap along the depth.
 template <class OperandType, int Wide, int Chunk>
@@ -134,7 +161,9 @@ struct Winograd : Geometry {
                          kChunk = Chunk;
   // Whether an infinity or a NaN reaches pixels of its item that the taps do not reach.
   static constexpr bool kSpreads = Wide > 2;
-  Index across = ceil_div(width, Wide), down = ceil_div(height, 2);
+  Interleaved<Wide> columns{width, dilation[2]};
+  Interleaved<2> lines{height, dilation[1]};
+  Index across = columns.count(), down = lines.count();
   Index items = pixels / (height * width) * down * across, segments = side[0];
 
   using Geometry::Geometry;
@@ -142,47 +171,54 @@ struct Winograd : Geometry {
   Index worth_a_task(Index least) const { return (least + 8 * halo) / kPixels; }
   Index corner(Index item) const {
     const Index row = item / across;
-    return (row / down * height + row % down * 2) * width + item % across * Wide;
+    return (row / down * height + lines.start(row % down)) * width + columns.start(item % across);
   }
+  Index reach() const { return offset(0, 1, Wide - 1) + 1; }  // of an item, from its corner
   Range written(Range chunk) const {
-    return {corner(chunk.first), lesser(corner(chunk.last - 1) + width + Wide, pixels)};
+    return {corner(chunk.first), lesser(corner(chunk.last - 1) + reach(), pixels)};
   }
   Range read(Range chunk) const {
-    return with_halo(corner(chunk.first), corner(chunk.last - 1) + width + Wide);
+    return with_halo(corner(chunk.first), corner(chunk.last - 1) + reach());
   }
   Index ring_rows() const {
-    return lesser(Wide * kChunk + (kChunk / across + 2) * width + Wide + 2 * halo, pixels);
+    // Interleaving moves a corner back by less than an item's reach.
+    const Index moved = reach() - width - Wide;
+    return lesser(Wide * kChunk + (kChunk / across + 1) * width + moved + reach() + 2 * halo,
+                  pixels);
   }
 
   // Lists each item's pixels (-1 outside the image), and its patches' rows as
   // table[(segment * kChunk + item) * kPatch + place].
   void locate(Range chunk, const Ring& ring, const float** table, Index* places) const {
     const Ring rows = ring;
-    Index x = chunk.first % across * Wide, y = chunk.first / across % down * 2,
+    Index x = columns.start(chunk.first % across), y = lines.start(chunk.first / across % down),
           plane = chunk.first / across / down;
     Index z = plane % depth;
+    const Index line = offset(0, 1, 0), step = offset(0, 0, 1);
     for (Index i = 0; i < chunk.size(); ++i) {
       const Index first = (plane * height + y) * width + x;
-      const bool has_y[4] = {y > 0, true, y + 1 < height, y + 2 < height};
-      bool has_x[kSpan] = {x > 0};
-      for (int p = 1; p < kSpan; ++p) has_x[p] = x + p - 1 < width;
+      const bool has_y[4] = {lines.has(y, -1), true, lines.has(y, 1), lines.has(y, 2)};
+      bool has_x[kSpan];
+      for (int p = 0; p < kSpan; ++p) has_x[p] = columns.has(x, p - 1);
       for (Index p = 0; p < kPixels; ++p) {
-        places[kPixels * i + p] =
-            has_y[1 + p / Wide] && has_x[1 + p % Wide] ? first + p / Wide * width + p % Wide : -1;
+        places[kPixels * i + p] = has_y[1 + p / Wide] && has_x[1 + p % Wide]
+                                      ? first + p / Wide * line + p % Wide * step
+                                      : -1;
       }
       for (Index segment = 0; segment < segments; ++segment) {
         const Index dz = segment - segments / 2;
-        const bool has_z = z + dz >= 0 && z + dz < depth;
+        const bool has_z = z + dz * dilation[0] >= 0 && z + dz * dilation[0] < depth;
+        const Index centre = first + offset(dz, 0, 0);
         DK_UNROLL
         for (Index p = 0; p < kPatch; ++p) {
-          const Index pixel = first + (dz * height + p / kSpan - 1) * width + p % kSpan - 1;
+          const Index pixel = centre + (p / kSpan - 1) * line + (p % kSpan - 1) * step;
           table[(segment * kChunk + i) * kPatch + p] =
               has_z && has_y[p / kSpan] && has_x[p % kSpan] ? rows.row(pixel) : rows.zeros();
         }
       }
-      if ((x += Wide) < width) continue;
+      if ((x = columns.next(x)) < width) continue;
       x = 0;
-      if ((y += 2) >= height) y = 0, ++plane, z = z + 1 == depth ? 0 : z + 1;
+      if ((y = lines.next(y)) >= height) y = 0, ++plane, z = z + 1 == depth ? 0 : z + 1;
     }
   }
 

@@ -22,8 +22,8 @@ constexpr int kLeastVectors = 5, kMostVectors = 12;
 template <class Call>
 bool suits_sparse(const Call& call, Index outputs) {
   const Index vectors = ceil_div(outputs, kLanes);
-  return call.x.dtype == kFloat32 && call.norm.mean.data && vectors >= kLeastVectors &&
-         vectors <= kMostVectors;
+  return call.x.dtype == kFloat32 && call.norm.mean.data && call.norm.slope == 0 &&
+         vectors >= kLeastVectors && vectors <= kMostVectors;
 }
 
 // Calls body with the number of vectors in `width` as a constant.

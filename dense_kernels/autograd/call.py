@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.protocol import Grid
-from ..schedule.stage import Outline, Signature, Stage
+from ..schedule.stage import Outline, Signature, Stage, outputs_of
 from . import custom_ops, function, running_stats
 from .running_stats import Running, Updates
 
@@ -34,9 +34,10 @@ class Call(NamedTuple):
         """For a buffer of that grid. `stage` is its own, but for a global pool's window."""
         batch, pixels = grid.batch, math.prod(grid.sizes)
         masks = [
-            ((batch, 1 if unit.dropout.by_channel else pixels, unit.outputs), unit.dropout.rate)
-            for unit in stage.units
-            if unit.dropout is not None
+            ((batch, 1 if drop.by_channel else pixels, outputs_of(chain[:length])), drop.rate)
+            for chain in stage.chains
+            for length, (_, _, _, drop, _) in enumerate(chain, 1)
+            if drop is not None
         ]
         updates = self.updates._replace(pixels=grid.pixels if stage.options.group is None else None)
         return Call(self.outline._replace(window=stage.window), self.tensors, updates, masks)

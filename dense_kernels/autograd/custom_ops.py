@@ -17,14 +17,23 @@ from ..kernels.protocol import Grid, Window, as_matrix
 from ..kernels.queue import Tensors
 from ..plan import cache, passes, shapes
 from ..schedule.buffers import Saved
-from ..schedule.stage import BatchNorm, Convolution, Dropout, Options, Outline, Signature, Unit
+from ..schedule.stage import (
+    Convolution,
+    Dropout,
+    Normalisation,
+    Options,
+    Outline,
+    Residual,
+    Signature,
+    Unit,
+)
 from . import function
 
 _FLAT = (
-    "int[] chain_lengths, bool[] present, float[] eps, str activations, "
+    "int[] chain_lengths, bool[] present, float[] eps, int[] norm_groups, str activations, "
     "float[] activation_arguments, int[] kernel_sizes, int[] dilations, int[] groups, "
     "float[] drop_rates, SymInt[] pool, bool maximum, int[] entry, str backend, ScalarType dtype, "
-    "bool prepend, bool recompute, bool channels_last"
+    "bool prepend, bool recompute, bool channels_last, bool only_new, float[] residual"
 )
 _SCHEMAS = {
     "stage": f"(Tensor x, Tensor[] tensors, {_FLAT}) -> (Tensor, Tensor)",
@@ -39,8 +48,9 @@ class _Flat(NamedTuple):
 
     chain_lengths: list[int]  # of each layer, and then of the tail
     present: list[bool]  # for each of each unit's `tensors()`
-    eps: list[float]
-    activations: str  # each name, with a mark for each of its arguments
+    eps: list[float]  # 0 where there is no norm
+    norm_groups: list[int]
+    activations: str  # two for each unit: a name, with a mark for each of its arguments
     activation_arguments: list[float]
     kernel_sizes: list[int]
     dilations: list[int]
@@ -54,16 +64,19 @@ class _Flat(NamedTuple):
     prepend: bool
     recompute: bool
     channels_last: bool
+    only_new: bool
+    residual: list[float]  # its scale, if there is one
 
     @staticmethod
     def of(outline: Outline) -> "_Flat":
         units, options, window = outline.units, outline.options, outline.window
-        activations = [unit.activation for unit in units]
+        activations = [each for unit in units for each in (unit.activation, unit.then)]
         windows = [unit.conv.window for unit in units if unit.conv is not None]
         return _Flat(
             [len(chain) for chain in (*outline.layers, outline.tail)],
             [tensor is not None for unit in units for tensor in unit.tensors()],
-            [unit.norm.eps for unit in units],
+            [0.0 if unit.norm is None else unit.norm.eps for unit in units],
+            [unit.groups for unit in units],
             " ".join([each.name + "*" * len(each.arguments) for each in activations]),
             [argument for each in activations for argument in each.arguments],
             [side for each in windows for side in each.size],
@@ -73,28 +86,32 @@ class _Flat(NamedTuple):
             _listed(window), window is not None and window.maximum,
             _listed(None if outline.entry is None else outline.entry.window),
             options.backend, options.dtype, options.prepend, options.recompute, options.channels_last,
+            options.only_new, [] if options.residual is None else [options.residual.scale],
         )  # fmt: skip
 
     def outline(self, axes: int) -> Outline:
         present, sides = iter([flag or None for flag in self.present]), iter(self.kernel_sizes)
         steps, groups, units = iter(self.dilations), iter(self.groups), []
         arguments = iter(self.activation_arguments)
-        for eps, name, rate in zip(
-            self.eps, self.activations.split(), self.drop_rates, strict=True
-        ):
-            *vectors, weight, bias = _take(present, 6)
+        activations = (
+            Activation(name.rstrip("*"), _take(arguments, name.count("*")))
+            for name in self.activations.split()
+        )
+        for eps, norm_groups, rate in zip(self.eps, self.norm_groups, self.drop_rates, strict=True):
+            *vectors, weight, bias, slopes = _take(present, 7)
             window = weight and Window.keeping_size(
                 _take(sides, axes), _take(steps, axes), next(groups)
             )
             conv, dropout = weight and Convolution(weight, bias, window), Dropout(rate)
-            norm = BatchNorm._make([*vectors, eps])
-            activation = Activation(name.rstrip("*"), _take(arguments, name.count("*")))
-            units.append(Unit(norm, activation, conv, dropout if rate else None))
+            norm = Normalisation._make([*vectors, eps, norm_groups]) if eps else None
+            activation, then = next(activations)._replace(weight=slopes), next(activations)
+            units.append(Unit(norm, activation, conv, dropout if rate else None, then))
         rest = iter(units)
         *layers, tail = [_take(rest, length) for length in self.chain_lengths]
         options = Options(
-            self.backend, self.dtype, self.prepend, self.recompute, self.channels_last, True
-        )
+            self.backend, self.dtype, self.prepend, self.recompute, self.channels_last, True,
+            None, self.only_new, Residual(self.residual[0]) if self.residual else None,
+        )  # fmt: skip
         first: Any = _window(self.entry, False)
         entry = first and Convolution._make([True, None, first])
         return Outline(tuple(layers), tail, _window(self.pool, self.maximum), options, entry)

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from ..kernels.protocol import Window, as_features
 from ..schedule.buffers import Saved
-from ..schedule.stage import Chain, Convolution, Outline, Signature, Stage
+from ..schedule.stage import Chain, Convolution, Normalisation, Outline, Signature, Stage
 from .gradient_layout import keeping_layout
 
 
@@ -71,6 +71,13 @@ def _convolve(x: Tensor, conv: Convolution, dtype: torch.dtype) -> Tensor:
     return y
 
 
+def _normalise(x: Tensor, norm: Normalisation) -> Tensor:
+    gamma, beta, mean, var, eps, groups = norm
+    if groups:
+        return functional.group_norm(x.contiguous(), groups, gamma, beta, eps)
+    return functional.batch_norm(x, mean, var, gamma, beta, mean is None, 0.0, eps)
+
+
 def _pool(x: Tensor, window: Window) -> Tensor:
     pool = getattr(functional, f"{'max' if window.maximum else 'avg'}_pool{x.dim() - 2}d")
     wide = x.to(torch.promote_types(x.dtype, torch.float32))  # CPUs lack 16-bit 3-D pooling
@@ -81,10 +88,10 @@ def _pool(x: Tensor, window: Window) -> Tensor:
 def _chain(
     x: Tensor, chain: Chain, window: Window | None, dtype: torch.dtype, masks: Iterator[Tensor]
 ) -> Tensor:
-    for (gamma, beta, mean, var, eps), activation, conv, dropout in chain:
-        x = functional.batch_norm(x, mean, var, gamma, beta, mean is None, 0.0, eps)
-        x = activation.forward(x) if window is None else _pool(activation.forward(x), window)
-        x = x if conv is None else _convolve(x, conv, dtype)
+    for norm, activation, conv, dropout, then in chain:
+        x = activation.forward(x if norm is None else _normalise(x, norm))
+        x = x if window is None else _pool(x, window)
+        x = x if conv is None else then.forward(_convolve(x, conv, dtype))
         if dropout is not None:
             x = (x.flatten(2) * next(masks).mT * dropout.scale).reshape(x.shape)
     return x
@@ -94,8 +101,11 @@ def _output(stage: Stage, x: Tensor) -> Tensor:
     """With the forward pass's flags and dropout masks. It updates nothing."""
     dtype, masks = stage.options.dtype, iter(stage.masks)
     with torch.autocast(x.device.type, enabled=False):
-        x = x if stage.entry is None else _convolve(x, stage.entry, dtype)
+        x = first = x if stage.entry is None else _convolve(x, stage.entry, dtype)
         for chain in stage.layers:
             new = _chain(x, chain, None, dtype, masks)
             x = torch.cat([new, x] if stage.options.prepend else [x, new], 1)
-        return _chain(x, stage.tail, stage.window, dtype, masks)
+        if stage.options.only_new:
+            return x.narrow(1, *stage.columns(first.shape[1]).output).to(dtype)
+        y, residual = _chain(x, stage.tail, stage.window, dtype, masks), stage.options.residual
+        return y if residual is None else y * residual.scale + first

@@ -85,8 +85,10 @@ class ConvertedBlock(Converted, Dense):
     def _layers(self) -> Layers:
         obstacles.require_unpatched(Dense)
         recipe, chains, memory_efficient = self._resolve()
+        layers = [obstacles.inline(chain) for chain in chains]
+        closing = layers.pop() if recipe.closed else ()
         return Layers(
-            [obstacles.inline(chain) for chain in chains], recipe.prepend, memory_efficient
+            layers, recipe.prepend, memory_efficient, recipe.only_new, closing, recipe.residual
         )
 
     def _fused(self, x: Tensor) -> Tensor | None:

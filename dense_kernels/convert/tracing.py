@@ -49,10 +49,21 @@ class Drop(NamedTuple):
     in_eval: bool = False
 
 
+class Arithmetic(NamedTuple):
+    """ "mul" is by a number; "add" is of two values, of which the second may be scaled."""
+
+    name: str
+    factor: float
+    in_place: bool
+
+
+Operation = Call | Function | Drop | Arithmetic | None  # None concatenates channels
+
+
 class Node(NamedTuple):
     """Value `n + 1` comes from node `n`, and value 0 is the input."""
 
-    operation: Call | Function | Drop | None  # None concatenates channels
+    operation: Operation
     inputs: tuple[int, ...]
 
 
@@ -103,6 +114,12 @@ _FUNCTIONS: dict[Any, Callable[..., Function]] = {
     ),
     functional.elu: lambda alpha=1.0, inplace=False: Function(nn.ELU, (alpha, inplace)),
     functional.silu: lambda inplace=False: Function(nn.SiLU, (inplace,)),
+    functional.mish: lambda inplace=False: Function(nn.Mish, (inplace,)),
+    functional.selu: lambda inplace=False: Function(nn.SELU, (inplace,)),
+    functional.relu6: lambda inplace=False: Function(nn.ReLU6, (inplace,)),
+    functional.hardswish: lambda inplace=False: Function(nn.Hardswish, (inplace,)),
+    **dict.fromkeys((torch.tanh, Tensor.tanh), lambda: Function(nn.Tanh, ())),
+    **dict.fromkeys((torch.sigmoid, Tensor.sigmoid), lambda: Function(nn.Sigmoid, ())),
     functional.gelu: lambda approximate="none": Function(nn.GELU, (approximate,)),
     **dict.fromkeys((torch.flatten, Tensor.flatten), _flatten),
     **{
@@ -115,11 +132,24 @@ _FUNCTIONS: dict[Any, Callable[..., Function]] = {
         for axes, cls in enumerate(classes, 1)
     },
 }
+_ARITHMETIC = {
+    getattr(owner, spelling.format(name)): (name, in_place)
+    for name in ("add", "mul")
+    for owner, spelling, in_place in (
+        (torch, "{}", False), (Tensor, "{}", False), (Tensor, "__{}__", False),
+        (Tensor, "__r{}__", False), (Tensor, "{}_", True), (Tensor, "__i{}__", True),
+    )
+}  # fmt: skip
 
 
 def is_leaf(module: nn.Module) -> bool:
     stock = type(module).__module__.startswith("torch.nn.") and not module._modules
-    return stock or bool(module._parameters or module._buffers or stock_modules.norm_kind(module))
+    return stock or bool(
+        module._parameters
+        or module._buffers
+        or stock_modules.norm_kind(module)
+        or stock_modules.is_activation(module)
+    )
 
 
 def checkpoint_flags(module: nn.Module) -> tuple[str, ...]:
@@ -158,7 +188,7 @@ class _Recorder(TorchFunctionMode):
         self.symbols.append(weakref.ref(symbol))
         return symbol
 
-    def record(self, operation: Call | Function | Drop | None, *inputs: object) -> _Symbol:
+    def record(self, operation: Operation, *inputs: object) -> _Symbol:
         if not inputs or not all(isinstance(value, _Symbol) for value in inputs):
             raise Ineligible("its forward passes on something other than features")
         self.nodes.append(Node(operation, tuple(value.value for value in inputs)))  # type: ignore[attr-defined]
@@ -178,6 +208,16 @@ class _Recorder(TorchFunctionMode):
             )
         if func in _FUNCTIONS:
             return self.record(_FUNCTIONS[func](*args[1:], **kwargs), args[0])
+        if func in _ARITHMETIC and len(args) == 2:
+            name, in_place = _ARITHMETIC[func]
+            symbols = [arg for arg in args if isinstance(arg, _Symbol)]
+            factors = [
+                *[arg for arg in args if not isinstance(arg, _Symbol)],
+                *kwargs.values(),
+            ] or [1]
+            fits = len(symbols) == 1 + (name == "add") and {*kwargs} <= {"alpha"}
+            if fits and type(factors[0]) in (int, float):
+                return self.record(Arithmetic(name, float(factors[0]), in_place), *symbols)
         name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", func)
         raise Ineligible(f"its forward uses {name}")
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..kernels.activations import Activation
+from ..kernels.activations import IDENTITY, Activation
 from ..kernels.protocol import Window
 from ..torch_internals import is_plain
 from . import obstacles, stock_modules
@@ -13,42 +13,69 @@ from .descriptions import Ineligible, Step
 
 
 class UnitModules(NamedTuple):
-    norm: Any
-    activation: Activation
-    skipped: list[Any]  # every module whose call the unit stands for
     end: int  # the step after it
+    skipped: Sequence[Any] = ()  # every module whose call the unit stands for
+    norm: Any = None
+    activation: Activation = IDENTITY
     conv: Any = None
     window: Window | None = None
+    then: Activation = IDENTITY
     dropout: Any = None
 
+    def taking(self, step: Step, **fields: Any) -> "UnitModules":
+        return self._replace(end=self.end + 1, skipped=[*self.skipped, step], **fields)
 
-def layer(steps: Sequence[Step]) -> list[UnitModules]:
-    """A norm, an activation and a convolution with any dropout, once or twice."""
-    units = [with_convolution(activated_norm(steps, 0), steps)]
-    if (end := units[0].end) < len(steps) and stock_modules.norm_kind(steps[end]):
-        units.append(with_convolution(activated_norm(steps, end), steps))
-    if (end := units[-1].end) < len(steps):
-        raise Ineligible(f"a layer has a {type(steps[end]).__name__} after its convolutions")
+
+def chain(steps: Sequence[Any], is_saved: bool = True) -> list[UnitModules]:
+    """Norms, activations, convolutions and dropouts in a row. `is_saved` is said of the result."""
+    units, at = [], 0
+    while at < len(steps):
+        unit = with_convolution(activated_norm(steps, at), steps)
+        if unit.conv is not None and is_saved and unit.end < len(steps):
+            then = stock_modules.activation_of(steps[unit.end])
+            if then is not None and then.slope is not None:
+                unit = unit.taking(steps[unit.end], then=then)
+        units.append(with_dropout(unit, steps))
+        if units[-1].end == at:
+            raise Ineligible(
+                f"a layer has a {name_of(steps[at:])}, which is none of the norms, activations, "
+                "convolutions and dropouts that can be fused"
+            )
+        at = units[-1].end
+    if not units or units[0].conv is None:
+        rest = steps[units[0].end - (units[0].dropout is not None) :] if units else steps
+        raise Ineligible(f"expected a convolution, found {name_of(rest)}")
+    if units[0].norm is None and getattr(steps[0], "inplace", False):
+        raise Ineligible("a layer starts with an activation in place, which overwrites its input")
     return units
 
 
 def activated_norm(steps: Sequence[Any], at: int) -> UnitModules:
-    if at == len(steps) or (kind := stock_modules.norm_kind(steps[at])) is None:
-        raise Ineligible(f"expected a BatchNorm, found {_name(steps[at:])}")
-    norm = steps[at]
-    if kind.activates and type(norm.drop) is not nn.Identity:
-        raise Ineligible(f"a {type(norm).__name__} has dropout inside")
-    after = [norm.act, norm.drop] if kind.activates else list(steps[at + 1 : at + 2])
-    if not after or (activation := stock_modules.activation_of(after[0])) is None:
-        raise Ineligible(f"expected an activation such as ReLU, found {_name(after)}")
-    return UnitModules(norm, activation, [norm, *after], at + 2 - kind.activates)
+    """A norm and an activation, as far as the steps from `at` start with them."""
+    unit = UnitModules(at)
+    if at < len(steps) and (kind := stock_modules.norm_kind(norm := steps[at])) is not None:
+        unit = unit.taking(norm, norm=norm)
+        if kind.activates:
+            if type(norm.drop) is not nn.Identity:
+                raise Ineligible(f"a {type(norm).__name__} has dropout inside")
+            if (activation := stock_modules.activation_of(norm.act)) is None:
+                raise Ineligible(
+                    f"expected an activation such as ReLU, found {name_of([norm.act])}"
+                )
+            return unit._replace(skipped=[norm, norm.act, norm.drop], activation=activation)
+    activation = stock_modules.activation_of(steps[unit.end]) if unit.end < len(steps) else None
+    return unit if activation is None else unit.taking(steps[unit.end], activation=activation)
+
+
+def with_dropout(unit: UnitModules, steps: Sequence[Step]) -> UnitModules:
+    follows = unit.end < len(steps) and type(steps[unit.end]) in stock_modules.DROPOUTS
+    return unit.taking(steps[unit.end], dropout=steps[unit.end]) if follows else unit
 
 
 def with_convolution(unit: UnitModules, steps: Sequence[Any]) -> UnitModules:
-    rest = list(steps[unit.end : unit.end + 2])
-    if not rest or stock_modules.class_of(rest[0]) not in stock_modules.CONVS:
-        raise Ineligible(f"expected a convolution, found {_name(rest)}")
-    conv = rest[0]
+    if unit.end == len(steps) or stock_modules.class_of(steps[unit.end]) not in stock_modules.CONVS:
+        return unit
+    conv = steps[unit.end]
     plain = type(conv) in stock_modules.CONVS and is_plain(weight := conv.weight)
     sides = weight.shape[2:] if plain else conv.kernel_size
     if conv.stride != (1,) * len(sides) or any([side % 2 == 0 for side in sides]):  # noqa: C419
@@ -60,13 +87,10 @@ def with_convolution(unit: UnitModules, steps: Sequence[Any]) -> UnitModules:
     padding = stock_modules.per_axis(conv.padding, len(sides))
     if (conv.padding != "same" and padding != window.padding) or conv.padding_mode != "zeros":
         raise Ineligible("a convolution is not padded with zeros to keep the size")
-    taken = rest if len(rest) > 1 and type(rest[1]) in stock_modules.DROPOUTS else rest[:1]
-    dropout = taken[1] if len(taken) > 1 else None
-    skipped, end = [*unit.skipped, *taken], unit.end + len(taken)
-    return UnitModules(unit.norm, unit.activation, skipped, end, conv, window, dropout)
+    return unit.taking(conv, conv=conv, window=window)
 
 
-def _name(steps: Sequence[Step]) -> str:
+def name_of(steps: Sequence[Step]) -> str:
     if not steps:
         return "nothing"
     found = obstacles.observer(steps[0])

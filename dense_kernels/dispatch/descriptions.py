@@ -1,9 +1,12 @@
 """How a module tells the fused path what its `forward` computes."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn import functional
+
+from ..schedule.stage import Residual
 
 
 class Ineligible(Exception):
@@ -29,6 +32,14 @@ class Layers(NamedTuple):
     steps: list[list[Step]]
     prepend: bool
     memory_efficient: bool
+    only_new: bool = False  # it does not return its input
+    closing: Sequence[Step] = ()  # these read all the channels, and it returns their result
+    residual: Residual | None = None
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it returns all its channels, so that what follows can read them in the buffer."""
+        return not (self.only_new or self.closing)
 
 
 class Described(nn.Module):

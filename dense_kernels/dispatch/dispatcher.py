@@ -29,7 +29,7 @@ from . import (
 )
 from .descriptions import Composite, Dense, Described, Ineligible, Step
 from .layouts import Layout
-from .matcher import MAX_PIXELS, Match, Matcher
+from .matcher import MAX_PIXELS, Match, Matcher, why_not_per_image
 
 _LONGEST_TAIL = 5  # BN, ReLU, convolution, dropout, pool
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -55,15 +55,18 @@ class _Run(NamedTuple):
         return self.calls[0].outline.options.backend
 
     def reason(self, backends: str) -> str:
-        """For `explain`: why not all of its convolutions are our own, given the backend's reason."""
+        """For `explain`: what keeps it from our fused kernels, given the backend's reason."""
         units = (
             [unit for call in self.calls for unit in call.outline.units]
             if reports.is_recording()
             else []
         )
-        if all([unit.is_fusable for unit in units]):  # noqa: C419
-            return backends
-        return "the library's convolutions serve other activations than ReLU, and other kernels than 1x1 and 3x3"
+        reasons = [backends] * bool(backends)
+        if any([unit.conv and not unit.conv.window.is_fusable for unit in units]):  # noqa: C419
+            reasons.append("the library's convolutions serve groups, and sides of more than 3")
+        if any([unit.groups or unit.activation.slope is None for unit in units]):  # noqa: C419
+            reasons.append("its norms or activations run apart from its convolutions")
+        return "; ".join(reasons)
 
 
 def run_composite(module: Composite, x: Tensor) -> Tensor | None:
@@ -276,10 +279,11 @@ def _refitted(steps: Sequence[Step], features: Tensor, layout: Layout, run: _Run
         grid = stage.first_columns(x).grid
         if stage.window is not None:
             stage = stage._replace(window=stock_modules.window_of(steps[end - 1], grid.sizes))
-        least = 1 + any(unit.batch_statistics for unit in stage.units)
+        least = 1 + any(unit.takes_statistics for unit in stage.units)
         if (
             min(*grid.sizes, *stage.output(x).grid.sizes) < 1
             or not least <= grid.pixels < MAX_PIXELS
+            or why_not_per_image(stage, grid, features.is_cpu)
         ):
             return None
         calls.append(call.resized(stage, grid))
@@ -330,11 +334,11 @@ def _read_stage(steps: Sequence[Any], x: Tensor) -> tuple[Match, list[int], int]
         layers = steps[start]._layers()
         for index in range(start + 1, tail):
             more = steps[index]._layers()
-            if more[1:] != layers[1:]:
+            if more[1:] != layers[1:] or not layers.is_whole:
                 tail, following = index, []
                 break
             layers = layers._replace(steps=layers.steps + more.steps)
-        match = matcher.block(layers, following)
+        match = matcher.block(layers, following if layers.is_whole else [])
     return match._replace(length=tail + match.length), list(range(start, tail)), end
 
 

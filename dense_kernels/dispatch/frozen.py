@@ -53,7 +53,7 @@ class Store:
             key = call.outline.layers, call.outline.tail, call.outline.entry, *map(id, call.tensors)
             if (stage := self._stages.get(key)) is None:
                 stage = call.outline.filled(call.tensors)
-                if not call.is_pure or any(unit.batch_statistics for unit in stage.units):
+                if not call.is_pure or any(unit.takes_statistics for unit in stage.units):
                     return None
                 if not torch.stack([tensor.isfinite().all() for tensor in call.tensors]).all():
                     return None

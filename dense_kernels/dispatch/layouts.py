@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..kernels.protocol import Grid, is_channels_last
 from ..kernels.reference import conv_geometry
-from ..schedule.stage import Chain, Convolution, Signature, Stage
+from ..schedule.stage import Chain, Convolution, Signature, Stage, Unit, outputs_of
 from ..torch_internals import conv_keeps_channels_last
 
 
@@ -53,6 +53,14 @@ def _keeps_last(conv: Convolution, grid: Grid, dtype: torch.dtype) -> bool:
     return conv_keeps_channels_last(x, one.expand(weight.shape), conv_geometry(window))
 
 
+def _after_norm(unit: Unit, layout: Layout, channels: int, on_cpu: bool) -> bool:
+    if unit.norm is None:
+        return layout.suggested
+    if not unit.groups:
+        return layout.normalised
+    return layout.suggested and on_cpu and unit.groups < channels
+
+
 def after(stage: Stage, x: Signature, layout: Layout, on_cpu: bool) -> tuple[bool, Layout]:
     """Whether the stage's output would be channels-last, and how that would count in turn."""
     grid, channels, _, _ = stage.first_columns(x)
@@ -61,10 +69,11 @@ def after(stage: Stage, x: Signature, layout: Layout, on_cpu: bool) -> tuple[boo
     def through(chain: Chain, layout: Layout, channels: int) -> bool:
         last = False
         for unit in chain:
-            last = layout.normalised and channels * pixels > 1
+            last = _after_norm(unit, layout, channels, on_cpu) and channels * pixels > 1
             if unit.conv is not None:
-                last, channels = last or suggests_channels_last(unit.conv.weight), unit.outputs
+                last = last or suggests_channels_last(unit.conv.weight)
                 last = last and _keeps_last(unit.conv, grid, stage.options.dtype)
+                channels = unit.conv.weight.shape[0]
             layout = Layout.dense(last, channels, pixels, on_cpu)
         return last and (channels * pixels > 1 or stage.window is None)
 
@@ -73,13 +82,21 @@ def after(stage: Stage, x: Signature, layout: Layout, on_cpu: bool) -> tuple[boo
         last = last or suggests_channels_last(stage.entry.weight)
         last = last and _keeps_last(stage.entry, x.grid, stage.options.dtype)
         layout = Layout.dense(last, channels, pixels, on_cpu)
+    input_last, all_new_last = last, True
     for chain in stage.layers:
-        layout = Layout.dense(layout.suggested, channels, pixels, on_cpu)
-        new = Layout.dense(through(chain, layout, channels), chain[-1].outputs, pixels, on_cpu)
-        last, channels = layout.suggested and new.suggested, channels + chain[-1].outputs
-        layout = Layout.dense(last, channels, pixels, on_cpu)
+        layout, growth = Layout.dense(layout.suggested, channels, pixels, on_cpu), outputs_of(chain)
+        new = Layout.dense(through(chain, layout, channels), growth, pixels, on_cpu)
+        last, channels = layout.suggested and new.suggested, channels + growth
+        layout, all_new_last = (
+            Layout.dense(last, channels, pixels, on_cpu),
+            all_new_last and new.suggested,
+        )
     if stage.tail:
         last = through(stage.tail, layout, channels)
+    if stage.options.only_new:
+        last = all_new_last
+    if stage.options.residual is not None and stage.options.residual.input_first:
+        last = input_last
     if stage.window is not None and not stage.window.maximum and len(grid.sizes) == 3:
         last = False  # avg_pool3d has no channels-last form
     grid, channels, _, _ = stage.output(x)

@@ -11,9 +11,18 @@ from .. import kernels
 from ..autograd.call import Call
 from ..autograd.running_stats import Running
 from ..errors import InputError
-from ..kernels.activations import RELU
+from ..kernels.activations import IDENTITY
 from ..kernels.protocol import Grid, Window
-from ..schedule.stage import BatchNorm, Convolution, Dropout, Options, Signature, Stage, Unit
+from ..schedule.stage import (
+    Convolution,
+    Dropout,
+    Normalisation,
+    Options,
+    Signature,
+    Stage,
+    Unit,
+    outputs_of,
+)
 from ..torch_internals import is_plain
 from . import dense_layer, stock_modules, sync_batch_norm, validation
 from .dense_layer import UnitModules
@@ -24,6 +33,10 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 MAX_PIXELS = 2**30  # row numbers, and sums of two, are 32-bit on a GPU
 _MAX_WINDOW = 256  # a maximum's place is kept in a byte
 _MAX_ENTRY_CHANNELS, _MAX_ENTRY_TERMS = 8, 2048  # keeps a chunk of unfolded windows in the cache
+_MOST_IMAGES, _LARGE_IMAGE = (
+    3,
+    2**15,
+)  # on a GPU, each image's statistics take launches of their own
 
 
 class Match(NamedTuple):
@@ -77,6 +90,24 @@ def _entry(conv: Any, x: Tensor) -> Convolution:
     return Convolution(weight, None, window)
 
 
+def why_not_per_image(stage: Stage, grid: Grid, on_cpu: bool) -> str:
+    """What keeps a stage with instance or group norms from a buffer of this grid, or nothing."""
+    if not stage.per_image:
+        return ""
+    if (pixels := math.prod(grid.sizes)) == 1:
+        return "an instance or group norm gets images of one pixel"
+    if on_cpu or stage.options.recompute or pixels >= _LARGE_IMAGE:
+        return ""
+    first = stage.units[0]
+    alone = first.conv is not None and first.groups == first.conv.weight.shape[1]
+    if alone and grid.batch <= _MOST_IMAGES:
+        return ""
+    return (
+        "with instance or group norm on small images, a GPU would wait for the launches; "
+        "memory_efficient=True fuses it all the same"
+    )
+
+
 class Matcher:
     def __init__(self, x: Tensor, first_conv: Step | None = None) -> None:
         self.given, self.entry = x, None if first_conv is None else _entry(first_conv, x)
@@ -93,22 +124,32 @@ class Matcher:
     def block(self, layers: Layers, following: Sequence[Step]) -> Match:
         """A dense block, with as much of what follows as can join it."""
         channels = self.x.shape[1] if self.axes >= 0 else 0
-        chains: list[list[_Found]] = []
+        chains, given = [], channels
         for steps in layers.steps:
-            chains.append([])
-            for modules in dense_layer.layer(steps):
-                inputs = chains[-1][-1].unit.outputs if chains[-1] else channels
-                chains[-1].append(self._unit(modules, inputs))
-            channels += chains[-1][-1].unit.outputs
+            chains.append(self._chain(dense_layer.chain(steps), channels))
+            channels += outputs_of(tuple([each.unit for each in chains[-1]]))
         if not chains:
             raise Ineligible("the block has no layers")
+        if layers.closing:
+            tail = self._chain(dense_layer.chain(layers.closing, is_saved=False), channels)
+            if layers.residual and outputs_of(tuple([each.unit for each in tail])) != given:
+                raise Ineligible("its result and its input differ in their channels")
+            return self._match(chains, layers, tail, None, 0)
         try:
             return self._match(chains, layers, *self._tail(following, channels))
         except Ineligible:
             return self._match(chains, layers, [], None, 0)
 
+    def _chain(self, units: list[UnitModules], channels: int) -> list[_Found]:
+        chain = []
+        for modules in units:
+            chain.append(self._unit(modules, channels))
+            conv = chain[-1].unit.conv
+            channels = channels if conv is None else conv.weight.shape[0]
+        return chain
+
     def tail(self, steps: Sequence[Step], memory_efficient: bool) -> Match:
-        """A BN and a ReLU at the start of `steps`, with what follows them."""
+        """A norm and an activation at the start of `steps`, with what follows them."""
         tail = self._tail(steps, self.x.shape[1] if self.axes >= 0 else 0)
         # A 3D stem's output would be a quarter of all that the model saves.
         recompute = self.entry is not None and (memory_efficient or self.axes == 3)
@@ -122,13 +163,10 @@ class Matcher:
         length: int,
     ) -> Match:  # fmt: skip
         found = [each for chain in (*chains, tail) for each in chain]
-        groups = [each.group for each in found if each.unit.batch_statistics]
-        others = [each.unit.activation.name for each in found if each.unit.activation != RELU]
-        if others and not (layers.memory_efficient and groups):
-            raise Ineligible(
-                f"with {others[0]} the one buffer saves memory but not time, so it is used only in "
-                "training, with memory_efficient=True"
-            )
+        taking = [each for each in found if each.unit.takes_statistics]
+        if len({each.unit.groups == 0 for each in taking}) > 1:
+            raise Ineligible("some of its norms take the batch's statistics, and some each image's")
+        groups = [each.group for each in taking]
         group = groups[0] if groups else None
         if any([other is not group for other in groups]):  # noqa: C419
             raise Ineligible("its BatchNorms do not share statistics with the same processes")
@@ -138,13 +176,17 @@ class Matcher:
             tuple([tuple([each.unit for each in chain]) for chain in chains]),
             tuple([each.unit for each in tail]),
             window,
-            self._options(group, layers.memory_efficient)._replace(prepend=layers.prepend),
+            self._options(group, layers.memory_efficient)._replace(
+                prepend=layers.prepend, only_new=layers.only_new, residual=layers.residual
+            ),
             self.entry,
         )
         updated = [each.running.mean for each in found if each.running is not None]
-        frozen = [each.unit.norm.mean for each in found if not each.unit.batch_statistics]
+        frozen = [unit.norm.mean for unit in stage.units if unit.norm is not None]
         if not torch.compiler.is_compiling() and {*map(id, updated)} & {*map(id, frozen)}:
             raise Ineligible("one BatchNorm reads the statistics that another updates")
+        if reason := why_not_per_image(stage, self.grid, self.x.is_cpu):
+            raise Ineligible(reason)
         buffers = [each.running for each in found]
         return Match(stage, Call.of(stage, Signature.of(self.given), buffers), length)
 
@@ -167,12 +209,18 @@ class Matcher:
         self, steps: Sequence[Step], channels: int
     ) -> tuple[list[_Found], Window | None, int]:
         modules = dense_layer.activated_norm(steps, 0)
-        pools = steps if modules.activation == RELU else []  # only those kernels exist
-        if (window := self._window(pools[modules.end :])) is None:
+        if modules.norm is None or modules.activation == IDENTITY:
+            found_instead = dense_layer.name_of(steps[modules.end :])
+            raise Ineligible(f"expected a norm and then an activation, found {found_instead}")
+        if (window := self._window(steps[modules.end :])) is None:
             modules = dense_layer.with_convolution(modules, steps)
+            if modules.conv is None:
+                found_instead = dense_layer.name_of(steps[modules.end :])
+                raise Ineligible(f"expected a convolution or a plain pool, found {found_instead}")
+            modules = dense_layer.with_dropout(modules, steps)
         found = self._unit(modules, channels)
         if (conv := found.unit.conv) is not None:
-            window = self._window(pools[modules.end :])
+            window = self._window(steps[modules.end :])
             commutes = math.prod(conv.window.size) == 1 and found.unit.dropout is None
             window = window if window is not None and commutes and not window.maximum else None
         if window is not None:
@@ -192,7 +240,11 @@ class Matcher:
     def _unit(self, modules: UnitModules, channels: int) -> _Found:
         for step in modules.skipped:
             require_unobserved(step)
-        norm, running, group = self._norm(modules.norm, channels)
+        norm, running, group = (
+            (None, None, None) if modules.norm is None else self._norm(modules.norm, channels)
+        )
+        self._require_axes()
+        self._check_activation(modules, channels)
         conv, dropout = modules.conv, modules.dropout
         if modules.window is not None:
             if type(conv) is not stock_modules.CONVS[self.axes - 1]:
@@ -205,14 +257,38 @@ class Matcher:
             if not (fits and 0 <= dropout.p <= 1):
                 raise Ineligible(f"a {type(dropout).__name__} does not suit its input")
             dropout = Dropout(dropout.p, by_channel) if dropout.training and dropout.p > 0 else None
-        return _Found(Unit(norm, modules.activation, conv, dropout), running, group)
+        return _Found(Unit(norm, modules.activation, conv, dropout, modules.then), running, group)
 
-    def _norm(self, norm: Any, channels: int) -> tuple[BatchNorm, Running | None, Any]:
-        kind: Any = stock_modules.norm_kind(norm)
-        if kind.axes is not None and (kind.axes > 1 or self.axes != 0):
-            validation.check_rank(self.x, kind.axes)
+    def _require_axes(self) -> None:
         if not 1 <= self.axes <= 3:
             raise Ineligible("the input does not have one to three spatial axes")
+
+    def _check_activation(self, modules: UnitModules, channels: int) -> None:
+        name, _, weight = modules.activation
+        if weight is not None and not (
+            is_plain(weight)
+            and weight.shape in ((1,), (channels,))
+            and weight.device == self.device
+            and validation.compute_dtype(weight) == self.dtype
+        ):
+            raise Ineligible("a PReLU's weight does not suit its input")
+        if modules.conv is None and torch.is_autocast_enabled(self.device.type):
+            kind = stock_modules.norm_kind(modules.norm)
+            widens = name == "softplus" or (kind is not None and kind.over == "group")
+            if (widens and not self.x.is_cpu) or (name == "prelu" and self.x.dtype != self.dtype):
+                raise Ineligible(
+                    "autocast would change the dtype of a result that is not convolved"
+                )
+
+    def _norm(self, norm: Any, channels: int) -> tuple[Normalisation, Running | None, Any]:
+        kind: Any = stock_modules.norm_kind(norm)
+        if kind.over == "instance" and self.axes != kind.axes:
+            raise Ineligible("an instance norm's input has no batch axis, or the wrong rank")
+        if kind.axes is not None and (kind.axes > 1 or self.axes != 0):
+            validation.check_rank(self.x, kind.axes)
+        self._require_axes()
+        if kind.over != "batch":
+            return self._per_image_norm(norm, kind.over, channels), None, None
 
         buffers = norm._buffers
         affine = buffers if kind.frozen else norm._parameters
@@ -230,35 +306,55 @@ class Matcher:
                 raise Ineligible("a BatchNorm has neither a momentum nor a batch count")
         group = sync_batch_norm.group_of(norm)
         gamma, beta = _attribute(norm, affine, "weight"), _attribute(norm, affine, "bias")
-        given = BatchNorm(gamma, beta, mean, var, norm.eps)
+        given = Normalisation(gamma, beta, mean, var, norm.eps)
         shared = group is not None
-        return self.batch_norm(channels, given, training or mean is None, shared), running, group
+        return self.normalisation(channels, given, training or mean is None, shared), running, group
 
-    def batch_norm(
-        self, channels: int, given: BatchNorm, batch_statistics: bool, shared: bool = False
-    ) -> BatchNorm:
+    def _per_image_norm(self, norm: Any, over: str, channels: int) -> Normalisation:
+        gamma, beta = [_attribute(norm, norm._parameters, name) for name in ("weight", "bias")]
+        if over == "group":
+            if (
+                norm.num_groups < 1
+                or channels % norm.num_groups
+                or getattr(norm, "_fast_norm", False)
+            ):
+                raise Ineligible("a group norm does not divide its channels, or ignores autocast")
+            given = Normalisation(gamma, beta, None, None, norm.eps, norm.num_groups)
+            return self.normalisation(channels, given, True)
+        mean, var = norm.running_mean, norm.running_var
+        own = norm.training or not norm.track_running_stats
+        if own and mean is not None:
+            raise Ineligible("an instance norm updates running statistics")
+        if norm.num_features != channels:
+            raise Ineligible("an instance norm was built for another number of channels")
+        given = Normalisation(gamma, beta, mean, var, norm.eps, channels * own)
+        return self.normalisation(channels, given, own)
+
+    def normalisation(
+        self, channels: int, given: Normalisation, batch_statistics: bool, shared: bool = False
+    ) -> Normalisation:
         """`given`, less its running statistics if it uses the batch's."""
-        gamma, beta, mean, var, eps = given
+        gamma, beta, mean, var, eps, groups = given
         for vector in (gamma, beta, mean, var):
             if vector is None:
                 continue
             if not is_plain(vector):
-                raise Ineligible(f"a BatchNorm holds {stock_modules.describe(vector)}")
+                raise Ineligible(f"a norm holds {stock_modules.describe(vector)}")
             if vector.shape != (channels,):
                 validation.check_channels(self.x, vector.numel(), channels)
-                raise Ineligible("a BatchNorm's tensors are not vectors")
+                raise Ineligible("a norm's tensors are not vectors")
             if vector.device != self.device or not self._suits(vector.dtype):
                 validation.check_weight(self.x, vector)
-                raise Ineligible(f"a BatchNorm is {vector.dtype} and its input {self.x.dtype}")
+                raise Ineligible(f"a norm is {vector.dtype} and its input {self.x.dtype}")
             if not vector.is_contiguous():
-                raise Ineligible("a BatchNorm's tensors are not contiguous")
+                raise Ineligible("a norm's tensors are not contiguous")
         if (mean is None) != (var is None) or not (batch_statistics or mean is not None):
             raise InputError("running_mean and running_var must both be given outside training")
         if eps <= 0:
-            raise Ineligible("a BatchNorm's eps is not positive")
-        if batch_statistics and not shared:
+            raise Ineligible("a norm's eps is not positive")
+        if batch_statistics and not (shared or groups):
             validation.check_values(self.x, self.grid)
-        return BatchNorm(gamma, beta, None, None, eps) if batch_statistics else given
+        return Normalisation(gamma, beta, None, None, eps, groups) if batch_statistics else given
 
     def _suits(self, dtype: torch.dtype) -> bool:
         own = self.x.dtype
@@ -274,6 +370,8 @@ class Matcher:
                 raise Ineligible(f"a convolution holds {stock_modules.describe(tensor)}")
             if tensor.device != self.device or tensor.dtype != self.dtype:
                 validation.check_weight(self.x, tensor)
+        if bias is not None and not bias.is_contiguous():
+            raise Ineligible("a convolution's bias is not contiguous")
         outputs, inputs, *sides = weight.shape
         if len(sides) != self.axes:
             raise Ineligible("a convolution's weight has another number of axes than its input")

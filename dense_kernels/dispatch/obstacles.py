@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from .. import torch_internals
 from ..torch_internals import is_plain
@@ -69,7 +70,7 @@ def observer(step: Step) -> str:
     if isinstance(step, FunctionalDropout):
         patch = patch_of(nn.Dropout)
     elif torch_internals.BLOCKER or torch_internals.has_hook(step):
-        return "has a hook"
+        return "is lazy" if isinstance(step, LazyModuleMixin) else "has a hook"
     else:
         state, cls = step.__dict__, type(step)
         if "forward" in state and not isinstance(state["forward"], sync_batch_norm.StandIn):

@@ -24,13 +24,14 @@ METHODS = (
     "forward",
     "_conv_forward",
     "_check_input_dim",
+    "_apply_instance_norm",
     "_check_non_zero_input_channels",
     "__iter__",
 )
 _STATE = re.compile(
     "weight|bias|running_(mean|var)|num_batches_tracked|training|eps|momentum|track_running_stats|"
     "kernel_size|stride|padding(_mode)?|dilation|groups|ceil_mode|output_size|p|inplace|"
-    "negative_slope|alpha|approximate"
+    "negative_slope|alpha|approximate|min_val|max_val|beta|threshold|num_groups"
 )
 # The functions behind each kind of module, wherever torch has one of that name.
 _OWNERS = {
@@ -44,14 +45,19 @@ _FUNCTIONS = {
     r".*BatchNorm.*": "batch_norm add_",
     r"ReLU": "relu relu_",
     r"LeakyReLU": "leaky_relu leaky_relu_",
-    r"(ELU|GELU|SiLU|Mish|Hardswish)": "{0} {0}_",
+    r"InstanceNorm.*": "instance_norm",
+    r"GroupNorm.*": "group_norm",
+    r"([CS]?ELU|PReLU|SiLU|Mish|Hard(?:swish|sigmoid|tanh)|Softplus|Sigmoid|Tanh)": "{0} {0}_",
+    r"GELU.*": "gelu",
+    r"ReLU6": "hardtanh hardtanh_",
+    r"Swish": "sigmoid __mul__",
     r"MaxPool(\d)d": "max_pool{}d",
     r"AvgPool(\d)d": "avg_pool{}d",
     r"AdaptiveAvgPool(\d)d": "adaptive_avg_pool{}d",
     r"Dropout": "dropout dropout_",
     r"Dropout(\d)d": "dropout{}d feature_dropout feature_dropout_",
     r"Flatten": "flatten",
-    r"Dense": "cat concat concatenate",
+    r"Dense": "cat concat concatenate add mul __add__ __mul__",
 }
 
 

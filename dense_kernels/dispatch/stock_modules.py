@@ -3,11 +3,12 @@
 Types must match exactly: a subclass may compute anything.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..kernels.activations import RELU, Activation
+from ..kernels.activations import IDENTITY, RELU, Activation
 from ..kernels.protocol import Window
 from ..torch_internals import is_plain
 from .descriptions import FunctionalDropout, Step
@@ -18,6 +19,7 @@ class NormKind(NamedTuple):
     activates: bool = False  # applies its children `drop` and `act`
     frozen: bool = False
     synchronised: bool = False
+    over: str = "batch"  # or "instance" or "group"
 
 
 _NORMS: dict[type, NormKind] = {
@@ -25,12 +27,21 @@ _NORMS: dict[type, NormKind] = {
     nn.BatchNorm2d: NormKind(2),
     nn.BatchNorm3d: NormKind(3),
     nn.SyncBatchNorm: NormKind(None, synchronised=True),
+    nn.InstanceNorm1d: NormKind(1, over="instance"),
+    nn.InstanceNorm2d: NormKind(2, over="instance"),
+    nn.InstanceNorm3d: NormKind(3, over="instance"),
+    nn.GroupNorm: NormKind(None, over="group"),
 }
+_LAZY: dict[type, type] = {
+    cls: cls.cls_to_become for cls in vars(nn).values() if getattr(cls, "cls_to_become", None)
+}
+_NORMS |= {lazy: _NORMS[cls] for lazy, cls in _LAZY.items() if cls in _NORMS}
 # By name, so that no other library is imported.
 _FOREIGN_NORMS = {
     ("timm.layers.norm_act", "BatchNormAct2d"): NormKind(2, activates=True),
     ("timm.layers.norm_act", "SyncBatchNormAct"): NormKind(None, activates=True, synchronised=True),
     ("timm.layers.norm_act", "FrozenBatchNormAct2d"): NormKind(2, activates=True, frozen=True),
+    ("timm.layers.norm_act", "GroupNormAct"): NormKind(None, activates=True, over="group"),
     ("torchvision.ops.misc", "FrozenBatchNorm2d"): NormKind(2, frozen=True),
 }
 
@@ -41,19 +52,43 @@ MAX_POOLS = (nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d)
 GLOBAL_POOLS = (nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d, nn.AdaptiveAvgPool3d)
 CHANNEL_DROPOUTS = (nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 DROPOUTS = (FunctionalDropout, nn.Dropout, *CHANNEL_DROPOUTS)
-ACTIVATIONS = {
-    nn.ReLU: "relu", nn.LeakyReLU: "leaky_relu", nn.ELU: "elu", nn.GELU: "gelu", nn.SiLU: "silu",
-    nn.Mish: "mish", nn.Hardswish: "hardswish",
-}  # fmt: skip
+_SELU = (1.6732632423543772, 1.0507009873554805, 1)
+# For each class: from a module, its operator's name and then the arguments.
+_Operator = Callable[[Any], tuple[Any, ...]]
+ACTIVATIONS: dict[type, _Operator] = {
+    nn.Identity: lambda _: (IDENTITY.name, *IDENTITY.arguments),
+    nn.ReLU: lambda _: ("relu",),
+    nn.LeakyReLU: lambda module: ("leaky_relu", module.negative_slope),
+    nn.PReLU: lambda _: ("prelu",),
+    nn.ELU: lambda module: ("elu", module.alpha, 1, 1),
+    nn.CELU: lambda module: ("elu", module.alpha, 1, module.alpha and 1 / module.alpha),
+    nn.SELU: lambda _: ("elu", *_SELU),
+    nn.GELU: lambda module: (f"gelu.{module.approximate}",),
+    nn.SiLU: lambda _: ("silu",),
+    nn.Mish: lambda _: ("mish",),
+    nn.Hardswish: lambda _: ("hardswish",),
+    nn.Hardsigmoid: lambda _: ("hardsigmoid",),
+    nn.Hardtanh: lambda module: ("hardtanh", module.min_val, module.max_val),
+    nn.ReLU6: lambda module: ("hardtanh", module.min_val, module.max_val),
+    nn.Softplus: lambda module: ("softplus", module.beta, module.threshold),
+    nn.Sigmoid: lambda _: ("sigmoid",),
+    nn.Tanh: lambda _: ("tanh",),
+}
+_FOREIGN_ACTIVATIONS: dict[tuple[str, str], _Operator] = {
+    ("timm.layers.activations", "PReLU"): ACTIVATIONS[nn.PReLU],
+    ("timm.layers.activations", "GELU"): lambda _: ("gelu.none",),
+    ("timm.layers.activations", "GELUTanh"): lambda _: ("gelu.tanh",),
+    ("monai.networks.blocks.activation", "Swish"): lambda module: ("silu",) * (module.alpha == 1),
+}
 _STOCK = frozenset((
     *CONVS, *AVERAGE_POOLS, *MAX_POOLS, *GLOBAL_POOLS, *DROPOUTS[1:],
-    *ACTIVATIONS, nn.Identity, nn.Flatten, nn.Sequential,
+    *ACTIVATIONS, nn.Flatten, nn.Sequential,
 ))  # fmt: skip
 
 
 def class_of(step: Step) -> type:
-    """Parametrisation is undone as easily as it is done, so a module's class from before it."""
-    cls: Any = type(step)
+    """A module's class without parametrisation, which is easily undone, and once it is not lazy."""
+    cls: Any = _LAZY.get(type(step), type(step))
     return cls if cls in _STOCK or not hasattr(step, "parametrizations") else cls.__base__
 
 
@@ -66,7 +101,7 @@ def describe(tensor: Tensor) -> str:
 
 def is_stock(step: Step) -> bool:
     """Whether it is of a class whose call the fused path may skip."""
-    return type(step) in _STOCK or norm_kind(step) is not None
+    return type(step) in _STOCK or norm_kind(step) is not None or is_activation(step)
 
 
 def norm_kind(step: Step) -> NormKind | None:
@@ -74,20 +109,31 @@ def norm_kind(step: Step) -> NormKind | None:
     return _NORMS.get(cls) or _FOREIGN_NORMS.get((cls.__module__, cls.__name__))
 
 
+def _operator_of(cls: type) -> _Operator | None:
+    return ACTIVATIONS.get(cls) or _FOREIGN_ACTIVATIONS.get((cls.__module__, cls.__name__))
+
+
+def is_activation(step: Step) -> bool:
+    return _operator_of(type(step)) is not None
+
+
 def activation_of(step: Any) -> Activation | None:
-    if (cls := type(step)) is nn.ReLU:
+    if type(step) is nn.ReLU:
         return RELU
-    if cls is nn.LeakyReLU or cls is nn.ELU:
-        argument = step.alpha if cls is nn.ELU else step.negative_slope
-        # In place and with a negative one, stock has no gradient.
-        plain = type(argument) in (int, float) and argument >= 0
-        return Activation(ACTIVATIONS[cls], (float(argument),)) if plain else None
-    exact = cls is not nn.GELU or step.approximate == "none"
-    return Activation(ACTIVATIONS[cls]) if cls in ACTIVATIONS and exact else None
+    if (operator := _operator_of(type(step))) is None or not (found := operator(step)):
+        return None
+    name, *arguments = found
+    if any([type(each) not in (int, float) for each in arguments]):  # noqa: C419
+        return None
+    # With a negative slope, the output does not show the input's sign.
+    if (name == "leaky_relu" and arguments[0] < 0) or (name == "elu" and min(arguments) <= 0):
+        return None
+    weight = step.weight if name == "prelu" else None
+    return Activation(name, tuple([float(each) for each in arguments]), weight)
 
 
 def uses_batch_statistics(norm: nn.Module, kind: NormKind) -> bool:
-    return not kind.frozen and (norm.training or norm.running_mean is None)
+    return kind.over == "batch" and not kind.frozen and (norm.training or norm.running_mean is None)
 
 
 def per_axis(value: object, axes: int) -> tuple[int, ...]:

@@ -107,10 +107,8 @@ def check_steps(steps: Sequence[Step], x: Tensor) -> int:
     single: Grid | None = None
     followed = len(steps)
     for at, step in enumerate(steps):
-        if isinstance(step, FunctionalDropout) or type(step) in (
-            *stock_modules.ACTIVATIONS,
-            nn.Identity,
-            *stock_modules.DROPOUTS,
+        if isinstance(step, FunctionalDropout) or (
+            stock_modules.is_activation(step) or type(step) in stock_modules.DROPOUTS
         ):
             continue
         if isinstance(step, Dense) or stock_modules.norm_kind(step):

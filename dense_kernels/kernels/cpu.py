@@ -146,7 +146,7 @@ class CpuKernels:
 
     def _operands(self, x: Tensor | None, norm: Norm | None, conv: Conv) -> dict[str, Any]:
         """Without `x`, those of a pointwise convolution over an image's windows."""
-        source, weight = c.matrix(x), c.weight(conv.weight)
+        source, weight = c.matrix(x), c.weight(conv)
         if x is None:
             source = source._replace(columns=conv.weight.numel() // len(conv.weight))
             weight = weight._replace(channels_last=False, side=(1, 1, 1))

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from . import protocol
-from .activations import IDENTITY
 from .native import DTYPES
 from .protocol import three_axes
 from .queue import Queue
@@ -34,9 +33,9 @@ Features = namedtuple(
 Vector = namedtuple("Vector", "data dtype")
 Grid = namedtuple("Grid", "batch size")
 Window = namedtuple("Window", "maximum size stride padding")
-Weight = namedtuple("Weight", "data dtype channels_last side")
+Weight = namedtuple("Weight", "data dtype channels_last side dilation")
 Image = namedtuple("Image", "data dtype channels size batch_stride channel_stride stride window")
-Norm = namedtuple("Norm", "mean var gamma beta eps linear")
+Norm = namedtuple("Norm", "mean var gamma beta eps slope")
 Gradient = namedtuple("Gradient", "partial values correction")
 Sink = namedtuple("Sink", "partial accumulate dgamma dbeta correction")
 Host = namedtuple("Host", "workspace workspace_bytes threads upcoming upcoming_rows")
@@ -58,7 +57,7 @@ SpinCall = namedtuple("SpinCall", "bfloat16_operands")
 Copy = namedtuple("Copy", "features matrix rows_per_block")  # of csrc/cuda/layout.cuh
 
 NO_MATRIX, NO_MOMENTS, _NO_CORRECTION = Matrix(0, 0, 0, 0), (0, 0), (0, 0, 0)
-_NO_NORM = Norm._make([*[Vector(0, 0)] * 4, 0, False])
+_NO_NORM = Norm._make([*[Vector(0, 0)] * 4, 0, 0])
 NO_SINK = Sink(NO_MATRIX, accumulate=0, dgamma=0, dbeta=0, correction=_NO_CORRECTION)
 
 
@@ -101,10 +100,12 @@ def window(value: protocol.Window) -> Window:
     return Window(value.maximum, size, stride, padding=three_axes(value.padding, 0))
 
 
-def weight(x: Tensor) -> Weight:
+def weight(conv: protocol.Conv) -> Weight:
+    x = conv.weight
     return Weight(
-        x, DTYPES[x.dtype], channels_last=not x.is_contiguous(), side=three_axes(x.shape[2:])
-    )
+        x, DTYPES[x.dtype], channels_last=not x.is_contiguous(), side=three_axes(x.shape[2:]),
+        dilation=three_axes(conv.window.dilation or ()),
+    )  # fmt: skip
 
 
 def image(x: Tensor, windows: protocol.Window) -> Image:
@@ -119,8 +120,8 @@ def norm(value: protocol.Norm | None) -> Norm:
     if value is None:
         return _NO_NORM
     mean, var, gamma, beta = [Vector(vector, DTYPES[vector.dtype]) for vector in value[:4]]
-    (eps,) = struct.unpack("q", struct.pack("d", value.eps))
-    return Norm(mean, var, gamma, beta, eps, linear=value.activation == IDENTITY)
+    eps, slope = struct.unpack("2q", struct.pack("2d", value.eps, value.activation.slope))
+    return Norm(mean, var, gamma, beta, eps, slope)
 
 
 def gradient(value: protocol.Gradient) -> Gradient:

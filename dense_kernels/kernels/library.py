@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from ..errors import BackendWarning, LaunchError, NoKernelError
-from .activations import IDENTITY, RELU
 from .protocol import (
     Conv,
     Gradient,
@@ -40,10 +39,6 @@ KINDS = (
 
 def _kind(conv: Conv, direction: str) -> str:
     return f"{'3x3' if math.prod(conv.window.size) > 1 else '1x1'} {direction}"
-
-
-def _is_ours(norm: Norm | None, conv: Conv) -> bool:
-    return conv.window.is_fusable and (norm is None or norm.activation == RELU)
 
 
 def _operands(window: Window, dtype: torch.dtype, *tensors: Tensor) -> tuple[Window, list[Tensor]]:
@@ -151,12 +146,9 @@ class LibraryKernels:
         then: Norm | None = None,
     ) -> None:  # fmt: skip
         args = x, norm, conv, out, moments, then
-        if _is_ours(norm, conv) and self._fused(_kind(conv, "forward"), self._own.conv, *args):
+        if conv.window.is_fusable and self._fused(_kind(conv, "forward"), self._own.conv, *args):
             return
-        if norm is not None and norm.activation != RELU:
-            self._own.activate(x, norm._replace(activation=IDENTITY), x := self._operand(x))
-            self.queue.compute(norm.activation.forward, x, True)
-        elif norm is not None or not self._is_operand(x):
+        if norm is not None or not self._is_operand(x):
             self._own.activate(x, norm, x := self._operand(x))
         self._convolve(as_features(x, conv.grid), conv, out, moments, then)
 
@@ -165,25 +157,15 @@ class LibraryKernels:
         dweight: Tensor | None,
     ) -> None:  # fmt: skip
         args = x, norm, conv, dy, sink, dweight
-        if _is_ours(norm, conv) and self._fused(
+        if conv.window.is_fusable and self._fused(
             _kind(conv, "backward"), self._own.conv_backward, *args
         ):
             return
         weight, window, grid, _ = conv
         settled = self._settled(dy, grid)
         g = self.queue.produce(x.shape, self._dtype, _input_gradient, settled, weight, window)
-        activation = RELU if norm is None else norm.activation
-        if norm is not None and activation != RELU:
-            norm, before = (
-                norm._replace(activation=IDENTITY),
-                self.queue.empty(x.shape, self._dtype),
-            )
-            self._own.activate(x, norm, before)
-            g = self.queue.produce(x.shape, self._dtype, activation.backward, g, before)
         self._own.activate_backward(x, norm, g, sink)
         if dweight is not None:
-            if activation != RELU:
-                self.queue.compute(activation.forward, g, True)
             activated = as_features(g, grid)
             self.queue.compute(_weight_gradient, settled, activated, weight, window, dweight)
 

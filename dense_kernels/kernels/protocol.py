@@ -57,7 +57,7 @@ class Window(NamedTuple):
     @property
     def is_fusable(self) -> bool:
         """Whether our own kernels have this convolution of stride 1."""
-        return self.dilation is None and self.groups == 1 and max(self.size) <= 3
+        return self.groups == 1 and max(self.size) <= 3
 
     def pooled(self, grid: Grid) -> Grid:
         axes = zip(grid.sizes, self.size, self.stride, self.padding, strict=True)
@@ -72,7 +72,10 @@ class Moments(NamedTuple):
 
 
 class Norm(NamedTuple):
-    """`activation((x - mean) * s + beta)`, with `s = gamma * rstd` and `rstd = (var + eps) ** -0.5`."""
+    """`activation((x - mean) * s + beta)`, with `s = gamma * rstd` and `rstd = (var + eps) ** -0.5`.
+
+    Kernels take the activations that have a `slope`.
+    """
 
     mean: Tensor
     var: Tensor
@@ -119,15 +122,15 @@ class Gradient(NamedTuple):
 
 
 class Sink(NamedTuple):
-    """Where the backward pass of a BN-ReLU leaves its results.
+    """Where the backward pass of a `Norm` leaves its results.
 
-    With `g` the gradient after the ReLU's mask and `P` the number of rows:
+    With `g` the gradient of the activation's input and `P` the number of rows:
 
         dbeta = sum(g)                       dgamma = sum(g * (x - mean)) * rstd
         partial (+)= s * g
         correction.offset += s * dbeta / P   correction.slope += s * rstd * dgamma / P
 
-    Without a BN-ReLU, `partial` receives the plain gradient and the rest is None. Unless it
+    Without a `Norm`, `partial` receives the plain gradient and the rest is None. Unless it
     accumulates, `partial` is a whole matrix, whose padding may be overwritten too.
     """
 
@@ -176,8 +179,8 @@ class Kernels(Protocol):
         self, x: Tensor, norm: Norm | None, conv: Conv, out: Tensor, moments: Moments | None,
         then: Norm | None = None,
     ) -> None:  # fmt: skip
-        """`out = then(conv(norm(x)))`, which keeps the size. A device's own takes only a ReLU
-        and a window that `is_fusable`.
+        """`out = then(conv(norm(x)))`, which keeps the size. A device's own takes only a
+        window that `is_fusable`.
 
         It takes `moments` or `then`, never both.
         """
@@ -209,7 +212,7 @@ class Kernels(Protocol):
         """The backward pass of `pool`. It never accumulates."""
 
     def activate(self, x: Tensor, norm: Norm | None, out: Tensor) -> None:
-        """`out = norm(x)`. With `activate_backward`, it lets a library do the multiplying."""
+        """`out = norm(x)`, which may be `x`. With `activate_backward`, it lets a library multiply."""
 
     def activate_backward(self, x: Tensor, norm: Norm | None, g: Tensor, sink: Sink) -> None:
         """Takes `g`, the gradient of `norm(x)`, into the sink, and leaves `norm(x)` in its place."""

@@ -40,7 +40,7 @@ def _normalised(x: Tensor, norm: Norm) -> Tensor:
 
 
 def _activate(x: Tensor, norm: Norm | None) -> Tensor:
-    return x if norm is None else norm.activation.forward(_normalised(x, norm), in_place=True)
+    return x if norm is None else norm.activation.forward(_normalised(x, norm))
 
 
 def _settled(gradient: Gradient) -> Tensor:
@@ -55,7 +55,8 @@ def _norm_backward(g: Tensor, x: Tensor, norm: Norm | None, sink: Sink) -> None:
         assert sink.dbeta is not None and sink.dgamma is not None
         rstd = _rstd(norm)
         scale = norm.gamma * rstd
-        g = norm.activation.backward(_wide(g), _normalised(x, norm))
+        g = g.to(statistics_dtype(g.dtype), copy=True)
+        norm.activation.backward(g, _normalised(x, norm))
         sink.dbeta.copy_(g.sum(0))
         sink.dgamma.copy_((x - _wide(norm.mean)).mul_(g).sum(0) * rstd)
         if sink.correction is not None:

@@ -2,8 +2,10 @@
 
 from collections.abc import Collection
 
+import torch
 from torch import Tensor
 
+from ..kernels.activations import IDENTITY
 from ..kernels.protocol import (
     Conv,
     Correction,
@@ -17,7 +19,7 @@ from ..kernels.protocol import (
     is_channels_last,
     row_stride,
 )
-from . import exchange
+from . import exchange, groups
 from .buffers import Pass, Saved, leading, new_features
 from .stage import Signature, Span, Stage
 
@@ -35,7 +37,7 @@ class _Backward(Pass):
         self, saved: Saved, dy: Tensor, input_wanted: bool, wanted: Collection[int]
     ) -> tuple[Tensor | None, dict[int, Tensor]]:
         stage, columns, queue = self.stage, self.columns, self.queue
-        self.means, self.variances = saved.moments.unbind()
+        self.means, self.variances = self.tables(saved.moments)
         self.argmax, self.inner = saved.argmax, list(saved.inner)
         if saved.buffer is not None:
             self.buffer = saved.buffer
@@ -43,8 +45,8 @@ class _Backward(Pass):
             assert saved.image is not None
             buffer = self.matrix(self.pixels, columns.width, self.first.dtype)
             self.buffer = self.fill(buffer, saved.image, None)
-        self.wanted, self.gradients = wanted, dict[int, Tensor]()
-        self.offsets, self.slopes = queue.fill(queue.empty_like(saved.moments), 0).unbind()
+        self.wanted = wanted
+        self.offsets, self.slopes = self.tables(queue.fill(queue.empty_like(saved.moments), 0))
         self.partial = queue.empty(self.buffer.shape, self.buffer.dtype)
 
         entry_wanted = stage.entry is not None and id(stage.entry.weight) in wanted
@@ -57,15 +59,20 @@ class _Backward(Pass):
         if stage.tail:
             self.tail(index, self.incoming(dy))
         else:
-            self.kernels.append(dy, leading(self.partial, columns.width), None)
+            self.kernels.append(dy, columns.output.of(self.partial), None)
+            if stage.options.only_new:
+                queue.fill(columns.input.of(self.partial), 0)
 
         for chain, span in zip(reversed(stage.layers), reversed(columns.writes), strict=True):
             if index <= lowest:
                 break
             index -= len(chain)
-            self.chain(index, len(chain), self.buffer_gradient(span), accumulate=True)
+            dnew, new = self.buffer_gradient(span), span.of(self.buffer)
+            self.chain(index, len(chain), dnew, new, accumulate=True)
         given = [unit.conv.weight for unit in self.units if unit.conv]
-        copied = [w for w, regular in zip(given, self.regular, strict=True) if regular is not w]
+        copied = [
+            w for w, regular in zip(given, self.regular.values(), strict=True) if regular is not w
+        ]
         if entry_wanted:
             copied += self.entry(saved.image)
         self.kernels.finish()
@@ -94,58 +101,100 @@ class _Backward(Pass):
 
     def sink(self, index: int, partial: Tensor, accumulate: bool) -> Sink:
         unit, span = self.units[index], self.columns.reads[index]
-        dgamma, dbeta = [self.queue.empty([span.width], self.means.dtype) for _ in range(2)]
-        self.gradients |= {id(unit.norm.gamma): dgamma, id(unit.norm.beta): dbeta}
-        alone = unit.batch_statistics and self.stage.options.group is None
+        if (norm := self.prologue(index)) is None:
+            return Sink(partial, accumulate)
+        dgamma, dbeta = [self.queue.empty(norm.mean.shape, self.wide) for _ in range(2)]
+        alone = (
+            unit.takes_statistics
+            and self.stage.options.group is None
+            and not self.is_grouped(index)
+        )
         return Sink(partial, accumulate, dgamma, dbeta, self.correction(span) if alone else None)
 
-    def share(self, index: int, norm: Norm, sink: Sink) -> None:
-        group, shared = self.stage.options.group, self.units[index].batch_statistics
-        if group is not None and shared and index >= self.first_differentiated:
+    def take_sums(self, index: int, sink: Sink) -> None:
+        """Takes the sums that a unit's kernel has left in its sink."""
+        unit, group = self.units[index], self.stage.options.group
+        if unit.norm is None:
+            return
+        if group is not None and unit.takes_statistics and index >= self.first_differentiated:
             owed = self.correction(self.columns.reads[index])
             count = self.columns.tally.of(self.means)
-            self.queue.compute(exchange.share_sums, norm, sink, owed, count, group)
+            self.queue.compute(exchange.share_sums, self.norm(index), sink, owed, count, group)
+        if self.is_grouped(index):
+            owed, pixels = self.correction(self.columns.reads[index]), self.pixels // self.images
+            self.queue.compute(
+                groups.add_correction, self.norm(index), sink, owed, unit.groups, pixels
+            )
+        for parameter, sums in ((unit.norm.gamma, sink.dgamma), (unit.norm.beta, sink.dbeta)):
+            if id(parameter) in self.wanted and sums is not None:
+                if sums.dim() == 2:
+                    self.queue.compute(
+                        _sum_rows, sums, sums := self.queue.empty(sums.shape[1:], self.wide)
+                    )
+                self.gradients[id(parameter)] = sums
 
-    def convolve_backward(
-        self, index: int, x: Tensor, norm: Norm | None, grid: Grid, dy: Gradient, sink: Sink
-    ) -> None:
-        unit, dweight = self.units[index], None
-        assert unit.conv is not None
-        weight, bias, _ = unit.conv
-        if unit.dropout or id(bias) in self.wanted:
-            settled = leading(self.matrix(grid.pixels, unit.outputs, self.dtype), unit.outputs)
-            self.kernels.settle(dy, settled)
-            self.drop(index, settled)
-            dy = Gradient(settled)
-            if id(bias) in self.wanted:
-                self.gradients[id(bias)] = self.queue.empty([unit.outputs], self.means.dtype)
-                self.queue.compute(_sum_rows, settled, self.gradients[id(bias)])
-        if id(weight) in self.wanted:
+    def apply_backward(
+        self, index: int, x: Tensor, norm: Norm | None, grid: Grid, dy: Gradient, y: Tensor | None,
+        sink: Sink,
+    ) -> None:  # fmt: skip
+        """The backward pass of `apply`. `y` is its output, unless it ends the tail."""
+        unit, shape = self.units[index], dy.partial.shape
+        sums_needed = unit.then != IDENTITY or id(unit.bias) in self.wanted
+        if unit.dropout or unit.conv is None or sums_needed:
+            g = self.spare("dy", shape, self.dtype)
+            self.kernels.settle(dy, g)
+            self.drop(index, g)
+            dy = Gradient(g)
+        if sums_needed:
+            y = g if y is None else y
+            before = self.scratch.sink(self.spare("before then", shape, y.dtype))
+            self.kernels.activate_backward(y, self.scratch.no_norm(shape[1], unit.then), g, before)
+            assert before.dbeta is not None
+            dy, self.gradients[id(unit.bias)] = Gradient(before.partial), before.dbeta
+        if unit.conv is None:
+            return self.kernels.activate_backward(x, norm, g, sink)
+        dweight = None
+        if id(weight := unit.conv.weight) in self.wanted:
             dweight = self.gradients[id(weight)] = self.queue.empty_like(self.regular[index])
         self.kernels.conv_backward(x, norm, self.conv(index, grid), dy, sink, dweight)
-        if norm is not None:
-            self.share(index, norm, sink)
 
-    def chain(self, index: int, length: int, dy: Gradient, accumulate: bool) -> None:
-        if length == 2:
-            span, second = self.columns.reads[index + 1], index + 1
-            width = span.width
-            if self.inner:
-                z = leading(self.inner.pop(), width)
+    def inputs_of(self, first: int, length: int) -> list[Tensor]:
+        """Those of a chain's units, as saved or else computed again."""
+        inputs = [self.columns.reads[first].of(self.buffer)]
+        saved = [self.inner.pop() for _ in range(length - 1) if self.inner]
+        for index in range(first, first + length - 1):
+            width = self.columns.reads[index + 1].width
+            if saved:
+                inputs.append(leading(saved.pop(), width))
+                continue
+            inputs.append(self.spare(f"z {index - first}", (self.pixels, width), self.dtype))
+            self.apply(index, inputs[-2], self.prologue(index), self.grid, inputs[-1], None)
+        return inputs
+
+    def chain(
+        self, first: int, length: int, dy: Gradient, y: Tensor | None, accumulate: bool
+    ) -> None:
+        for place, x in reversed(list(enumerate(self.inputs_of(first, length)))):
+            index, span = first + place, self.columns.reads[first + place]
+            if place:
+                sink = self.sink(index, self.spare(f"dz {place % 2}", x.shape, self.dtype), False)
             else:
-                z = self.bottleneck(index, self.scratch("z", self.pixels, width, self.dtype), None)
-            dz = leading(self.scratch("dz", self.pixels, width, self.dtype), width)
-            sink = self.sink(second, dz, accumulate=False)
-            self.convolve_backward(second, z, self.norm(second), self.grid, dy, sink)
-            dy = self.gradient(dz, z, span, self.units[second].batch_statistics)
-        span = self.columns.reads[index]
-        sink = self.sink(index, span.of(self.partial), accumulate)
-        self.convolve_backward(index, span.of(self.buffer), self.norm(index), self.grid, dy, sink)
+                sink = self.sink(index, span.of(self.partial), accumulate)
+            self.apply_backward(index, x, self.prologue(index), self.grid, dy, y, sink)
+            self.take_sums(index, sink)
+            if place:
+                dy, y = self.gradient(sink.partial, x, span, self.units[index].takes_statistics), x
 
     def tail(self, index: int, dy: Tensor) -> None:
         window, width = self.stage.window, self.columns.width
         if window is None:
-            self.chain(index, len(self.stage.tail), Gradient(dy), accumulate=False)
+            residual, dtail = self.stage.options.residual, dy
+            if residual is not None and residual.scale != 1:
+                dtail = self.spare("dtail", dy.shape, dy.dtype)
+                self.queue.compute(_scale, dy, residual.scale, dtail)
+            self.chain(index, len(self.stage.tail), Gradient(dtail), None, accumulate=False)
+            if residual is not None:
+                self.queue.compute(Tensor.add_, self.columns.input.of(self.partial), dy)
             return
         if self.units[index].conv is not None:
             grid = window.pooled(self.grid)
@@ -154,12 +203,12 @@ class _Backward(Pass):
             else:
                 pooled = self.pool(self.matrix(grid.pixels, width, self.dtype))
             dpooled = leading(self.matrix(grid.pixels, width, self.dtype), width)
-            self.convolve_backward(index, pooled, None, grid, Gradient(dy), Sink(dpooled))
+            self.apply_backward(index, pooled, None, grid, Gradient(dy), None, Sink(dpooled))
             dy = dpooled
         sink = self.sink(index, leading(self.partial, width), accumulate=False)
         x, norm = leading(self.buffer, width), self.norm(index)
         self.kernels.pool_backward(x, norm, self.grid, window, dy, self.argmax, sink)
-        self.share(index, norm, sink)
+        self.take_sums(index, sink)
 
     def entry(self, image: Tensor | None) -> list[Tensor]:
         """Returns the entry's weight, if its gradient is still to be copied into its layout."""
@@ -184,6 +233,10 @@ class _Backward(Pass):
         dx = new_features(self.queue, self.first)
         self.kernels.export(gradient.partial, dx)
         return dx
+
+
+def _scale(x: Tensor, scale: float, out: Tensor) -> None:
+    torch.mul(x, scale, out=out)
 
 
 def _sum_rows(x: Tensor, out: Tensor) -> None:

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from ..kernels.protocol import Grid, Kernels, Moments, as_matrix, statistics_dtype
+from ..kernels.protocol import Grid, Kernels, Moments, as_matrix
 from . import exchange
 from .buffers import Pass, Saved, leading, new_features
 from .stage import Signature, Stage
@@ -15,19 +15,25 @@ _LEAST_PIXELS = 2048  # in a part of a batch, so that packing the weights again 
 
 def forward(stage: Stage, x: Tensor, kernels: Kernels, *, save: bool) -> tuple[Tensor, Saved]:
     """Runs the stage. Without `save`, only the moments in the result are of use."""
-    signature, spare = Signature.of(x), dict[str, Tensor]()
+    signature = Signature.of(x)
     if save or (parts := _parts(stage, signature, kernels.cache_bytes)) == 1:
-        return _Forward(stage, signature, kernels).run(x, save, spare)
+        return _Forward(stage, signature, kernels).run(x, save)
     y, images = new_features(kernels.queue, stage.output(signature)), -(-len(x) // parts)
+    scratch = None
     for start in range(0, len(x), images):
         part, out = [whole.narrow(0, start, min(images, len(x) - start)) for whole in (x, y)]
-        _, unused = _Forward(stage, Signature.of(part), kernels).run(part, save, spare, out)
+        work = _Forward(stage, Signature.of(part), kernels, scratch)
+        (_, unused), scratch = work.run(part, save, out), work.scratch
+    if stage.per_image:  # a compiler expects the whole batch's shape
+        unused = unused._replace(moments=work.new_moments(len(x)))
     return y, unused
 
 
 def _parts(stage: Stage, signature: Signature, cache_bytes: int | None) -> int:
     """In how many parts a pass that saves nothing takes the batch, to stay in the cache."""
-    coupled = any(unit.batch_statistics or unit.dropout for unit in stage.units)
+    coupled = any(
+        (unit.takes_statistics and not unit.groups) or unit.dropout for unit in stage.units
+    )
     if cache_bytes is None or coupled or stage.reads_in_place(signature):
         return 1
     grid, channels, dtype, _ = stage.first_columns(signature)
@@ -36,17 +42,17 @@ def _parts(stage: Stage, signature: Signature, cache_bytes: int | None) -> int:
 
 
 class _Forward(Pass):
-    def run(
-        self, x: Tensor, save: bool, spare: dict[str, Tensor], y: Tensor | None = None
-    ) -> tuple[Tensor, Saved]:
+    def new_moments(self, images: int) -> Tensor:
+        moments = self.queue.empty((2, images * self.columns.total), self.wide)
+        return self.queue.fill(moments, 0) if self.stage.options.zero_padding else moments
+
+    def run(self, x: Tensor, save: bool, y: Tensor | None = None) -> tuple[Tensor, Saved]:
         stage, columns, queue = self.stage, self.columns, self.queue
-        self.save, self.spare = save, spare
+        self.save = save
         self.argmax: Tensor | None = None
         self.inner: list[Tensor] = []
-        self.moments = queue.empty((2, columns.total), statistics_dtype(x.dtype))
-        self.means, self.variances = self.moments.unbind()
-        if stage.options.zero_padding:
-            queue.fill(self.moments, 0)
+        self.moments = self.new_moments(self.images)
+        self.means, self.variances = self.tables(self.moments)
         if stage.options.group is not None:  # this rank's own moments, and which are merged
             self.local = queue.empty_like(self.moments)
             self.merged = queue.fill(queue.empty([columns.total], torch.bool), False)
@@ -57,7 +63,7 @@ class _Forward(Pass):
             if moments is not None:
                 self.kernels.moments(self.buffer, moments)
         else:
-            allocate = self.matrix if save else functools.partial(self.scratch, "buffer")
+            allocate = self.matrix if save else functools.partial(self.scratch.matrix, "buffer")
             buffer = allocate(self.pixels, columns.width, self.first.dtype)
             self.buffer = self.fill(buffer, x, moments)
 
@@ -73,46 +79,58 @@ class _Forward(Pass):
 
     def share(self, index: int) -> None:
         unit, span, group = self.units[index], self.columns.reads[index], self.stage.options.group
-        if group is not None and unit.batch_statistics:
+        if group is not None and unit.norm is not None and unit.takes_statistics:
             tables = [span.of(table) for table in (self.moments, self.local, self.merged)]
             count = self.columns.tally.of(self.moments)
             arguments = *tables, count, self.pixels, unit.norm.eps, group
             self.queue.compute(exchange.share_moments, *arguments)
 
-    def inner_matrix(self, rows: int, width: int) -> Tensor:
+    def inner_matrix(self, rows: int, width: int, place: int = 0) -> Tensor:
         if not self.save or self.stage.options.recompute:
-            return self.scratch("inner", rows, width, self.dtype)
+            return self.spare(f"inner {place % 2}", (rows, width), self.dtype)
         self.inner.append(self.matrix(rows, width, self.dtype))
-        return self.inner[-1]
+        return leading(self.inner[-1], width)
 
-    def chain(self, index: int, length: int, out: Tensor, moments: Moments | None) -> None:
-        self.share(index)
-        x, grid = self.columns.reads[index].of(self.buffer), self.grid
-        if length == 1:
-            self.convolve(index, x, self.norm(index), grid, out, moments)
-            return
-        (first, second), span = self.units[index : index + 2], self.columns.reads[index + 1]
-        z = leading(self.inner_matrix(self.pixels, span.width), span.width)
-        needed_later = self.save or second.batch_statistics or not first.is_plain
-        if self.kernels.activates_outputs and second.is_fusable and not needed_later:
-            conv, then = self.conv(index, grid), self.norm(index + 1)
-            self.kernels.conv(x, self.norm(index), conv, z, None, then)
-            self.convolve(index + 1, z, None, grid, out, moments)
-        else:
-            self.bottleneck(index, z, self.moments_of(span) if second.batch_statistics else None)
+    def chain(self, first: int, length: int, out: Tensor, moments: Moments | None) -> None:
+        x, last = self.columns.reads[first].of(self.buffer), first + length - 1
+        self.share(first)
+        norm = self.prologue(first)
+        for index in range(first, last):
+            span, following = self.columns.reads[index + 1], self.units[index + 1]
+            z = self.inner_matrix(self.pixels, span.width, index - first)
+            if self.can_activate_output(index):
+                conv, then = self.conv(index, self.grid), self.prologue(index + 1)
+                self.kernels.conv(x, norm, conv, z, None, then)
+                x, norm = z, None
+                continue
+            taken = self.moments_of(span) if following.takes_statistics else None
+            self.apply(index, x, norm, self.grid, z, taken)
             self.share(index + 1)
-            self.convolve(index + 1, z, self.norm(index + 1), grid, out, moments)
+            x, norm = z, self.prologue(index + 1)
+        self.apply(last, x, norm, self.grid, out, moments)
+
+    def can_activate_output(self, index: int) -> bool:
+        """Whether the unit's kernel may also do the next one's prologue."""
+        unit, following = self.units[index : index + 2]
+        if self.save or not self.kernels.activates_outputs or following.takes_statistics:
+            return False
+        pointwise = unit.conv is not None and max(unit.conv.window.size) == 1
+        return pointwise and unit.is_plain and following.conv is not None
 
     def output(self, index: int, y: Tensor) -> None:
         stage, grid, last = self.stage, Grid.of(y), self.stage.options.channels_last
-        if stage.tail:
-            out = as_matrix(y) if last else self.scratch("out", grid.pixels, y.shape[1], y.dtype)
-            out = leading(out, y.shape[1])
-            self.tail(index, grid, out)
+        if stage.tail or last or y.dtype != self.buffer.dtype:
+            out = as_matrix(y) if last else self.spare("out", (grid.pixels, y.shape[1]), y.dtype)
+            if stage.tail:
+                self.tail(index, grid, out)
+            else:
+                self.queue.copy(out, self.columns.output.of(self.buffer))
         else:
-            out = leading(self.buffer, self.columns.width)
-            if last:
-                self.queue.copy(as_matrix(y), out)
+            out = self.columns.output.of(self.buffer)
+        if (residual := stage.options.residual) is not None:
+            self.queue.compute(
+                _scale_and_add, out, residual.scale, self.columns.input.of(self.buffer)
+            )
         if not last:
             self.kernels.export(out, y)
 
@@ -128,4 +146,8 @@ class _Forward(Pass):
             self.pool(out, self.argmax)
         else:
             pooled = self.pool(self.inner_matrix(grid.pixels, width))
-            self.convolve(index, pooled, None, grid, out, None)
+            self.apply(index, pooled, None, grid, out, None)
+
+
+def _scale_and_add(out: Tensor, scale: float, x: Tensor) -> None:
+    torch.add(x, out, alpha=scale, out=out)

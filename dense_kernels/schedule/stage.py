@@ -1,10 +1,11 @@
 """The description of one fused computation, free of modules.
 
-A *unit* is a norm, an activation and usually a convolution. A *chain* is one unit, or a bottleneck
-unit and a second one. A *stage* is a dense block's layers, a chain each, and then an optional
-*tail*: one more chain that reads the whole buffer, such as a transition or the head. A stem or a
-lone BN-ReLU-Conv is a stage with a tail and no layers. A model's first convolution, which has no
-norm before it, is the *entry* of the stage that follows it.
+A *unit* is a norm, an activation and a convolution, each of which may be missing. A *chain* is
+units in a row, such as a bottleneck and a 3x3. A *stage* is a dense block's layers, a chain each,
+and then an optional *tail*: one more chain that reads the whole buffer, such as a transition, the
+head, or the convolution that closes a residual block. A stem or a lone BN-ReLU-Conv is a stage
+with a tail and no layers. A model's first convolution, which has no norm before it, is the *entry*
+of the stage that follows it.
 """
 
 from collections.abc import Callable, Iterable
@@ -13,16 +14,17 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from ..kernels.activations import RELU, Activation
+from ..kernels.activations import IDENTITY, Activation
 from ..kernels.protocol import Grid, Window, row_stride
 
 
-class BatchNorm(NamedTuple):
+class Normalisation(NamedTuple):
     gamma: Tensor | None
     beta: Tensor | None
-    mean: Tensor | None  # None if it uses batch statistics
+    mean: Tensor | None  # None if it takes its input's statistics
     var: Tensor | None
     eps: float
+    groups: int = 0  # of channels, if each image has statistics of its own
 
 
 class Convolution(NamedTuple):
@@ -41,45 +43,73 @@ class Dropout(NamedTuple):
 
 
 class Unit(NamedTuple):
-    norm: BatchNorm
+    """`dropout(then(conv(activation(norm(x)))))`."""
+
+    norm: Normalisation | None
     activation: Activation
     conv: Convolution | None = None
     dropout: Dropout | None = None
+    then: Activation = IDENTITY  # has a slope, so that its output shows where it was open
 
     @property
-    def outputs(self) -> int:
-        assert self.conv is not None
-        return self.conv.weight.shape[0]
+    def takes_statistics(self) -> bool:
+        return self.norm is not None and self.norm.mean is None
 
     @property
-    def batch_statistics(self) -> bool:
-        return self.norm.mean is None
+    def groups(self) -> int:
+        return 0 if self.norm is None else self.norm.groups
+
+    @property
+    def bias(self) -> Tensor | None:
+        return None if self.conv is None else self.conv.bias
+
+    @property
+    def has_epilogue(self) -> bool:
+        return self.bias is not None or self.then != IDENTITY
 
     @property
     def is_plain(self) -> bool:
         """Whether nothing is done to its convolution's output."""
-        return self.dropout is None and (self.conv is None or self.conv.bias is None)
+        return self.dropout is None and not self.has_epilogue
 
     @property
     def is_fusable(self) -> bool:
-        """Whether our own kernels have it. Otherwise a library multiplies."""
-        return self.activation == RELU and (self.conv is None or self.conv.window.is_fusable)
+        """Whether one of our kernels does it all."""
+        own = self.activation.slope is not None and not self.groups
+        return own and (self.conv is None or self.conv.window.is_fusable)
 
     def tensors(self) -> list[Tensor | None]:
-        gamma, beta, mean, var, _ = self.norm
+        vectors = (None,) * 4 if self.norm is None else self.norm[:4]
         weight, bias, _ = (None, None, None) if self.conv is None else self.conv
-        return [gamma, beta, mean, var, weight, bias]
+        return [*vectors, weight, bias, self.activation.weight]
 
     def mapped(self, function: Callable[[Any], Any]) -> "Unit":
-        gamma, beta, mean, var, weight, bias = [
+        norm, activation, conv, dropout, then = self
+        *vectors, weight, bias, slopes = [
             None if tensor is None else function(tensor) for tensor in self.tensors()
         ]
-        norm: Any = (gamma, beta, mean, var, self.norm.eps)
-        conv: Any = None if self.conv is None else Convolution(weight, bias, self.conv.window)  # type: ignore[arg-type]
-        return Unit(BatchNorm(*norm), self.activation, conv, self.dropout)
+        return Unit(
+            norm and Normalisation._make([*vectors, *norm[4:]]),
+            activation if slopes is None else activation._replace(weight=slopes),
+            conv and Convolution._make([weight, bias, conv.window]),
+            dropout,
+            then,
+        )
 
 
-Chain = tuple[Unit, ...]
+Chain = tuple[Unit, ...]  # the first has a convolution, unless it is alone before a pool
+
+
+def outputs_of(chain: Chain) -> int:
+    conv = chain[-1].conv
+    return outputs_of(chain[:-1]) if conv is None else conv.weight.shape[0]
+
+
+class Residual(NamedTuple):
+    """The stage returns `scale * tail + input`."""
+
+    scale: float
+    input_first: bool = False  # as written, which decides the result's layout
 
 
 class Signature(NamedTuple):
@@ -105,6 +135,8 @@ class Options(NamedTuple):
     channels_last: bool = False  # the output's layout
     zero_padding: bool = False  # leaves no part of a saved tensor undefined
     group: "torch.distributed.ProcessGroup | None" = None  # shares batch statistics
+    only_new: bool = False  # a block without a tail leaves its input out of its output
+    residual: Residual | None = None
 
 
 class Span(NamedTuple):
@@ -120,7 +152,7 @@ class Span(NamedTuple):
 class Columns(NamedTuple):
     """Where a stage's channels lie in its per-channel tables.
 
-    The tables begin with the buffer's `width` columns, and the bottlenecks' follow.
+    The tables begin with the buffer's `width` columns, and those between a chain's units follow.
     """
 
     width: int
@@ -128,6 +160,7 @@ class Columns(NamedTuple):
     input: Span
     reads: list[Span]  # for each unit
     writes: list[Span]  # for each layer
+    output: Span  # what a block without a tail returns
 
     @property
     def tally(self) -> Span:
@@ -138,7 +171,7 @@ class Columns(NamedTuple):
 class Stage(NamedTuple):
     layers: tuple[Chain, ...]
     tail: Chain
-    window: Window | None  # pools between the ReLU and the convolution of a one-unit tail
+    window: Window | None  # pools between the activation and the convolution of a one-unit tail
     options: Options
     entry: Convolution | None = None  # has no bias, and its input gets no gradient
     masks: tuple[Tensor, ...] = ()  # for each unit with dropout: bool [batch, pixels or 1, outputs]
@@ -150,6 +183,11 @@ class Stage(NamedTuple):
     @property
     def units(self) -> list[Unit]:
         return [unit for chain in self.chains for unit in chain]
+
+    @property
+    def per_image(self) -> bool:
+        """Whether statistics are each image's, and not the batch's."""
+        return any([unit.groups for unit in self.units])  # noqa: C419
 
     @property
     def recomputes_buffer(self) -> bool:
@@ -168,15 +206,15 @@ class Stage(NamedTuple):
 
     def output(self, x: Signature) -> Signature:
         grid, channels, dtype, _ = self.first_columns(x)
-        if self.tail and self.tail[-1].conv is not None:
-            channels, dtype = self.tail[-1].outputs, self.options.dtype
-        else:
-            channels = self.columns(channels).width
+        convolves = bool(self.tail) and self.tail[0].conv is not None
+        channels = outputs_of(self.tail) if convolves else self.columns(channels).output.width
+        if self.options.only_new or (convolves and self.options.residual is None):
+            dtype = self.options.dtype
         grid = grid if self.window is None else self.window.pooled(grid)
         return Signature(grid, channels, dtype, self.options.channels_last)
 
     def columns(self, channels: int) -> Columns:
-        growths = [chain[-1].outputs for chain in self.layers]
+        growths = [outputs_of(chain) for chain in self.layers]
         width = channels + sum(growths)
         total = _aligned(width)
         prepend = self.options.prepend
@@ -184,15 +222,17 @@ class Stage(NamedTuple):
         reads, writes = [], []
         for index, chain in enumerate(self.chains):
             reads.append(filled)
-            if len(chain) == 2:
-                reads.append(Span(total, chain[0].outputs))
-                total += _aligned(chain[0].outputs)
+            for length in range(1, len(chain)):
+                reads.append(Span(total, outputs_of(chain[:length])))
+                total += _aligned(reads[-1].width)
             if index < len(growths):
                 growth = growths[index]
                 writes.append(Span(filled.start - growth if prepend else filled.width, growth))
                 filled = Span(writes[-1].start if prepend else 0, filled.width + growth)
         total += int(self.options.group is not None)
-        return Columns(width, total, first, reads, writes)
+        new = Span(0 if prepend else channels, width - channels)
+        output = new if self.options.only_new else Span(0, width)
+        return Columns(width, total, first, reads, writes, output)
 
     def mask_of(self, index: int) -> Tensor:
         return self.masks[sum([unit.dropout is not None for unit in self.units[:index]])]
