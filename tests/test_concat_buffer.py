@@ -64,6 +64,17 @@ def test_a_view_is_the_concatenation(device, widths, sizes, dtype, last):
     assert buffer.view().untyped_storage().data_ptr() == first.untyped_storage().data_ptr()
 
 
+@pytest.mark.parametrize("device", ["reference", "cpu"], indirect=True)
+@pytest.mark.parametrize("shape", [(2, 70, 300), (3, 19, 31, 33), (1, 9, 17, 16, 15)])
+def test_large_features_of_any_layout_and_a_narrower_dtype_are_concatenated(device, shape):
+    x = torch.randn(shape)
+    parts = [x, channels_last(-x), (2 * x).bfloat16(), x[:, :1].expand(shape)]
+    buffer = dk.ConcatBuffer(parts[0], 4 * shape[1] + 1)
+    for part in parts[1:]:
+        buffer.append(part)
+    assert torch.equal(buffer.view(), torch.cat(parts, 1))
+
+
 def _grown(x):
     buffer = dk.ConcatBuffer(x, 8)
     for _ in range(2):
