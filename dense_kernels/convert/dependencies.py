@@ -61,6 +61,22 @@ _PURE = (
 )  # fmt: skip
 
 
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """Pauses the collector of cycles.
+
+    A trace makes thousands of short-lived dicts. They set off full collections, each of which walks
+    every object in the process and takes longer than the trace.
+    """
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
 @functools.cache
 def _harmless() -> dict[int, object]:
     """Functions that read no state: pure ones, and operators, which the trace sees or refuses."""
@@ -126,15 +142,15 @@ class Dependencies:
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        before, collecting = sys.gettrace(), gc.isenabled()
-        gc.disable()  # a collection runs anybody's finalisers
-        sys.settrace(self._on_event)
+        before = sys.gettrace()
         try:
-            yield
+            with without_collections():  # which run anybody's finalisers
+                sys.settrace(self._on_event)
+                try:
+                    yield
+                finally:
+                    sys.settrace(before)
         finally:
-            sys.settrace(before)
-            if collecting:
-                gc.enable()
             if self.surroundings.undo():
                 raise Ineligible(STORES)
             if self._failure is not None:  # which the user's code may have caught

@@ -4,6 +4,7 @@ The symbol has no values and no shape, so code that depends on either is refused
 is never called or changed.
 """
 
+import operator
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -17,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from ..dispatch import stock_modules
 from ..dispatch.descriptions import Described, Ineligible
 from ..torch_internals import without_function_modes
-from .dependencies import MODULE_STATE, STORES, Dependencies
+from .dependencies import MODULE_STATE, STORES, Dependencies, without_collections
 from .surroundings import all_same
 
 Path = tuple[str, ...]
@@ -186,13 +187,9 @@ class _Recorder(TorchFunctionMode):
         double = object.__new__(type(module))
         state = vars(double)
         state.update(vars(module))
-        state.update(
-            {
-                name: state[name].copy()
-                for name in MODULE_STATE
-                if isinstance(state.get(name), dict | set)
-            }
-        )
+        for name in MODULE_STATE:
+            if isinstance(store := state.get(name), (dict, set)):
+                state[name] = store.copy()
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             self.active.append(path)
@@ -221,6 +218,11 @@ def _contents(module: nn.Module) -> list[object]:
     return [value for store in stores for value in store.values()]
 
 
+def _unchanged(after: list[object], before: list[object]) -> bool:
+    identical = len(after) == len(before) and all(map(operator.is_, after, before))
+    return identical or all_same(after, before)
+
+
 class Tracer:
     """Follows `root` down to its children or, if `deep`, to its leaves."""
 
@@ -245,6 +247,7 @@ class Tracer:
     def followed(self) -> Iterator[tuple[Path, nn.Module]]:
         return (each for each in self.modules.items() if self.is_followed(each[0]))
 
+    @without_collections()
     def _run(self, modes: Modes, grad: bool) -> list[Node]:
         recorder, doubles = _Recorder(), {}
         for (path, module), training in zip(self.modules.items(), modes, strict=True):
@@ -269,7 +272,7 @@ class Tracer:
         if not isinstance(output, _Symbol) or output.value != len(recorder.nodes):
             raise Ineligible("its forward returns something other than its last result")
         del output
-        if not all(map(all_same, after, before)) or any(
+        if not all(map(_unchanged, after, before)) or any(
             symbol() is not None for symbol in recorder.symbols
         ):
             raise Ineligible(STORES)
