@@ -1,5 +1,6 @@
 """Converts the DenseNet parts of any model, in place."""
 
+import contextlib
 import itertools
 import re
 import warnings
@@ -13,7 +14,7 @@ from ..modules import DenseLayer
 from .classes import Converted, ConvertedBlock, ConvertedComposite, converted_class, is_sequential
 from .conversion import ATTRIBUTE
 from .recipes import Recipe, block_recipe, composite_recipe, spelling
-from .tracing import Tracer
+from .tracing import Tracer, is_leaf
 
 Model = TypeVar("Model", bound=nn.Module)
 _Conversions = dict[nn.Module, type[Converted]]
@@ -93,18 +94,28 @@ def as_block(module: nn.Module) -> Recipe:
     return block_recipe(_tracer(module, deep=True))
 
 
+def _ends_in_a_leaf(module: nn.Module) -> bool:
+    """A block ends in a concatenation. This rules out a whole network without following all of it."""
+    try:
+        (steps,) = composite_recipe(_tracer(module, deep=False)).steps(module)
+    except Ineligible:
+        return False
+    return bool(steps) and isinstance(steps[-1], nn.Module) and is_leaf(steps[-1])
+
+
 def _plan_blocks(module: nn.Module, conversions: _Conversions) -> None:
     if isinstance(module, Described) and not isinstance(module, Dense):
         for child in module.children():
             _plan_blocks(child, conversions)
     if isinstance(module, Described) or not module._modules:
         return
-    try:
-        as_block(module)
-        conversions[module] = ConvertedBlock
-    except Ineligible:
-        for child in () if looks_dense(module) else module.children():
-            _plan_blocks(child, conversions)
+    with contextlib.suppress(Ineligible):
+        if not _ends_in_a_leaf(module):
+            as_block(module)
+            conversions[module] = ConvertedBlock
+            return
+    for child in () if looks_dense(module) else module.children():
+        _plan_blocks(child, conversions)
 
 
 def _plan_composites(module: nn.Module, conversions: _Conversions, has_blocks: bool) -> list[Step]:
