@@ -151,10 +151,12 @@ class _Recorder(TorchFunctionMode):
         self.nodes: list[Node] = []
         self.symbols: list[weakref.ref[_Symbol]] = []
         self.active: list[Path] = []
+        with without_function_modes():
+            self._blank = torch.empty(0, device="meta")
 
     def symbol(self) -> _Symbol:
         with without_function_modes():
-            symbol = torch.empty(0, device="meta").as_subclass(_Symbol)
+            symbol = _Symbol(self._blank)  # not as_subclass, which fastai replaces
         symbol.value = len(self.nodes)
         self.symbols.append(weakref.ref(symbol))
         return symbol
