@@ -1,7 +1,5 @@
 """Converts the DenseNet parts of any model, in place."""
 
-import contextlib
-import itertools
 import re
 import warnings
 from typing import TypeVar
@@ -13,8 +11,8 @@ from ..dispatch.descriptions import Dense, Described, Ineligible, Step
 from ..modules import DenseLayer
 from .classes import Converted, ConvertedBlock, ConvertedComposite, converted_class, is_sequential
 from .conversion import ATTRIBUTE
-from .recipes import Recipe, block_recipe, composite_recipe, spelling
-from .tracing import Tracer, is_leaf
+from .recipes import spelling
+from .survey import as_block, as_chain, looks_dense, refused_blocks
 
 Model = TypeVar("Model", bound=nn.Module)
 _Conversions = dict[nn.Module, type[Converted]]
@@ -46,6 +44,14 @@ def fuse(model: Model, *, memory_efficient: bool = False) -> Model:
             "dense_kernels.explain(model, input) says why",
             stacklevel=2,
         )
+    elif refused := list(refused_blocks(model)):
+        name, reason = refused[0]
+        warnings.warn(
+            f"fuse() left {len(refused)} of this {type(model).__name__}'s dense blocks unconverted, "
+            f"such as {name or 'the model itself'}, because {reason()}; "
+            "dense_kernels.explain(model, input) lists them",
+            stacklevel=2,
+        )
     return model
 
 
@@ -66,56 +72,18 @@ def unfuse(model: Model) -> Model:
     return model
 
 
-def looks_dense(module: nn.Module) -> bool:
-    """Whether users would call it a dense block. This decides what is reported, not what is fused."""
-    if re.search("dense_?block", type(module).__name__, re.IGNORECASE):
-        return True
-    layers = [
-        [m for m in child.modules() if isinstance(m, stock_modules.CONVS)]
-        for child in module.children()
-    ]
-    return (
-        len(layers) > 1
-        and all(layers)
-        and all(
-            b[0].in_channels == a[0].in_channels + a[-1].out_channels
-            for a, b in itertools.pairwise(layers)
-        )
-    )
-
-
-def _tracer(module: nn.Module, deep: bool) -> Tracer:
-    if "forward" in vars(module):
-        raise Ineligible("its forward was replaced on the instance")
-    return Tracer(module, deep)
-
-
-def as_block(module: nn.Module) -> Recipe:
-    return block_recipe(_tracer(module, deep=True))
-
-
-def _ends_in_a_leaf(module: nn.Module) -> bool:
-    """A block ends in a concatenation. This rules out a whole network without following all of it."""
-    try:
-        (steps,) = composite_recipe(_tracer(module, deep=False)).steps(module)
-    except Ineligible:
-        return False
-    return bool(steps) and isinstance(steps[-1], nn.Module) and is_leaf(steps[-1])
-
-
 def _plan_blocks(module: nn.Module, conversions: _Conversions) -> None:
     if isinstance(module, Described) and not isinstance(module, Dense):
         for child in module.children():
             _plan_blocks(child, conversions)
     if isinstance(module, Described) or not module._modules:
         return
-    with contextlib.suppress(Ineligible):
-        if not _ends_in_a_leaf(module):
-            as_block(module)
-            conversions[module] = ConvertedBlock
-            return
-    for child in () if looks_dense(module) else module.children():
-        _plan_blocks(child, conversions)
+    try:
+        as_block(module)
+        conversions[module] = ConvertedBlock
+    except Ineligible:
+        for child in () if looks_dense(module) else module.children():
+            _plan_blocks(child, conversions)
 
 
 def _plan_composites(module: nn.Module, conversions: _Conversions, has_blocks: bool) -> list[Step]:
@@ -134,7 +102,7 @@ def _plan_composites(module: nn.Module, conversions: _Conversions, has_blocks: b
     own: list[Step] = list(module._modules.values())  # type: ignore[arg-type]
     try:
         if "forward" in module.__dict__ or not is_sequential(type(module)):
-            own = composite_recipe(_tracer(module, deep=False)).steps(module)[0]
+            own = as_chain(module)
     except Ineligible:
         return [module]
     steps = [step for each in own for step in inner.get(each, [each])]  # type: ignore[arg-type]

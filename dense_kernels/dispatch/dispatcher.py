@@ -230,14 +230,24 @@ def _match(
 ) -> _Run | None:
     start = at + (type(steps[at]) in stock_modules.CONVS)
     if not _may_fuse(steps[start:]) or not _has_kernels(x):
+        if reports.is_recording() and (found := obstacles.observer(steps[at])):
+            _report_norms(steps[at : at + 1], None, f"its norm {found}")
         return None
     try:
         run = _read(owner, steps, at, x, owed or Layout.of(x))
-    except Ineligible:
+    except Ineligible as ineligible:
+        _report_norms(steps[at : at + 1], None, ineligible.args[0])
         return None
-    for block in run.blocks:
-        reports.report(steps[at + block], run.backend, run.reason(_choice(x)[1]))  # type: ignore[arg-type]
+    if reports.is_recording():
+        _report_norms(steps[at : at + run.ends[-1]], run.backend)
+        for block in run.blocks:
+            reports.report(steps[at + block], run.backend, run.reason(_choice(x)[1]))  # type: ignore[arg-type]
     return run
+
+
+def _report_norms(steps: Sequence[Any], backend: str | None, reason: str = "") -> None:
+    for step in filter(stock_modules.norm_kind, steps if reports.is_recording() else ()):
+        reports.report(step, backend, reason)
 
 
 def _read(owner: nn.Module, steps: Sequence[Step], at: int, x: Tensor, layout: Layout) -> _Run:

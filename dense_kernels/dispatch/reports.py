@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from ..errors import SlowPathWarning
 
 
 class Decision(NamedTuple):
-    block: nn.Module
+    module: nn.Module  # a block, or a norm outside any
     backend: str | None  # None: module by module
     reason: str
 
@@ -45,6 +46,8 @@ def report(block: nn.Module, backend: str | None, reason: str = "", warn: bool =
     elif (
         warn and block.training and torch.is_grad_enabled() and reason not in _warned.get(block, ())
     ):
+        if any(isinstance(each, LazyModuleMixin) for each in block.modules()):
+            return  # its first call is slow, and the next is not
         warnings.warn(
             f"a dense block runs module by module, which is slower and takes more memory: {reason}. "
             "dense_kernels.explain(model, input) shows each block's path.",
