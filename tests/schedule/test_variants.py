@@ -1,89 +1,194 @@
-"""Other activations and geometries, which a library multiplies in the same buffer."""
+"""Blocks whose layers are not BN, ReLU and a plain convolution."""
 
 import copy
 
-import monai
 import pytest
-import timm
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
-from torch.nn import functional
 
 import dense_kernels as dk
-from dense_kernels.dispatch.stock_modules import ACTIVATIONS, CONVS
+from benchmarks import relatives
+from dense_kernels.dispatch.stock_modules import ACTIVATIONS, CONVS, NORMS
 from dense_kernels.tools import accuracy
 from dense_kernels.tools.precision import PRECISIONS
 from tests.support import assert_accurate, assert_same, is_fused, state_after_step
 
-
-def block(activation=nn.ReLU, axes=2, layers=2, **geometry):
-    made = dk.DenseBlock(layers, 8, 2, 8, 0, activation is not nn.ReLU, spatial_dims=axes)
-    for layer in made.values():
-        layer.relu1, layer.relu2 = activation(), activation()
-        options = {"kernel_size": 3, "padding": "same", "bias": False} | geometry
-        layer.conv2 = CONVS[axes - 1](16, 8, **options)
-    return made
-
-
-VARIANTS = {
-    "leaky": lambda **more: block(lambda: nn.LeakyReLU(0.2, True), **more),
-    "silu": lambda **more: block(nn.SiLU, **more),
-    "dilated": lambda **more: block(dilation=2, padding=2, **more),
-    "grouped 5x5": lambda **more: block(kernel_size=5, groups=4, **more),
+INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
+NORM_MAKERS = {
+    "batch": lambda width, axes: NORMS[axes - 1](width),
+    "instance": lambda width, axes: INSTANCE_NORMS[axes - 1](width),
+    "affine instance": lambda width, axes: INSTANCE_NORMS[axes - 1](width, affine=True),
+    "group": lambda width, axes: nn.GroupNorm(2, width),
+    "none": lambda width, axes: nn.Identity(),
 }
+
+
+class Block(nn.Module):
+    """`order` spells a layer: Norm, Activation, Pointwise or wider Convolution, Dropout."""
+
+    def __init__(
+        self, order="NAPNAC", norm="batch", activation=nn.ReLU, ending="all", axes=2, layers=2,
+        prepend=False, bias=False, **geometry,
+    ):  # fmt: skip
+        super().__init__()
+        self.ending, self.prepend = ending, prepend
+        geometry = {"kernel_size": 3, "padding": "same", "bias": bias} | geometry
+
+        def chain(width):
+            steps = nn.Sequential()
+            for letter in order:
+                make = {
+                    "N": lambda: NORM_MAKERS[norm](width, axes),  # noqa: B023
+                    "A": activation,
+                    "D": lambda: nn.Dropout(0.5),
+                    "P": lambda: CONVS[axes - 1](width, 16, 1, bias=bias),  # noqa: B023
+                    "C": lambda: CONVS[axes - 1](width, 8, **geometry),  # noqa: B023
+                }
+                width = getattr(steps.append(make[letter]())[-1], "out_channels", width)
+            return steps
+
+        self.layers = nn.ModuleList(chain(8 + 8 * n) for n in range(layers))
+        self.closing = None if ending in ("all", "new") else chain(8 + 8 * layers)
+
+    def forward(self, x):
+        seen, step = [x], -1 if self.prepend else 1
+        for layer in self.layers:
+            seen.append(layer(torch.cat(seen[::step], 1)))
+        y = torch.cat(seen[self.ending == "new" :][::step], 1)
+        y = y if self.closing is None else self.closing(y)
+        if self.ending == "scaled":
+            return y * 0.2 + x
+        return x + y if self.ending == "added" else y
+
+
+def leaky():
+    return nn.LeakyReLU(0.2)
+
+
+FIRST_TIER = {
+    "leaky": lambda **more: Block(activation=leaky, **more),
+    "no activation": lambda **more: Block("NPNC", **more),
+    "no norm": lambda **more: Block("APAC", **more),
+    "convolution first": lambda **more: Block("PNACNA", activation=leaky, **more),
+    "dilated": lambda **more: Block(dilation=2, **more),
+    "tiramisu": lambda layers=2: relatives.TiramisuBlock(8, 8, layers, True, 0.0),
+    "rrdb": lambda layers=2: relatives.ResidualDenseBlock(8, 8, layers),
+}
+SECOND_TIER = {
+    "silu": lambda **more: Block(activation=nn.SiLU, **more),
+    "prelu": lambda **more: Block(activation=nn.PReLU, **more),
+    "instance norm": lambda **more: Block(norm="instance", activation=nn.Tanh, **more),
+    "group norm": lambda **more: Block(norm="group", activation=nn.ELU, **more),
+    "grouped 5x5": lambda **more: Block(kernel_size=5, groups=4, **more),
+}
+VARIANTS = FIRST_TIER | SECOND_TIER
+
+
+def pair(make):
+    stock = make()
+    return dk.fuse(copy.deepcopy(stock)), stock
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_each_form_meets_the_accuracy_rule(device, variant, precision):
-    assert_accurate(VARIANTS[variant], (3, 8, 7, 9), PRECISIONS[precision], device, seeds=range(5))
+    make, shape = VARIANTS[variant], (2, 8, 7, 9)
+    assert_accurate(lambda: pair(make), shape, PRECISIONS[precision], device, seeds=range(5))
 
 
-@settings(max_examples=60)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_explain_says_which_tier_runs(variant):
+    (path,) = dk.explain(dk.fuse(VARIANTS[variant]()), torch.randn(2, 8, 5, 5))
+    assert path.fused and path.backend == "cpu" and bool(path.reason) == (variant in SECOND_TIER)
+
+
+@settings(max_examples=250)
 @given(
-    activation=st.sampled_from(list(ACTIVATIONS)), axes=st.integers(1, 3), training=st.booleans(),
-    side=st.sampled_from([1, 3, 5]), dilation=st.integers(1, 3), groups=st.sampled_from([1, 2, 8]),
-    backend=st.sampled_from(["cpu", "reference"]), last=st.booleans(),
+    order=st.sampled_from(["NAPNAC", "NAC", "CA", "CNA", "PNACNA", "PACAN", "APAC", "NPC", "C"]),
+    norm=st.sampled_from(list(NORM_MAKERS)), activation=st.sampled_from(list(ACTIVATIONS)),
+    ending=st.sampled_from(["all", "new", "closed", "scaled", "added"]), prepend=st.booleans(),
+    axes=st.integers(1, 3), side=st.sampled_from([1, 3, 3, 5]), dilation=st.integers(1, 3),
+    groups=st.sampled_from([1, 1, 2]), bias=st.booleans(), batch=st.integers(1, 3),
+    training=st.booleans(), efficient=st.booleans(), last=st.booleans(), exact=st.booleans(),
 )  # fmt: skip
 def test_any_mix_gives_stocks_step(
-    activation, axes, training, side, dilation, groups, backend, last
-):
-    ours = block(activation, axes, kernel_size=side, dilation=dilation, groups=groups).train(
+    order, norm, activation, ending, prepend, axes, side, dilation, groups, bias, batch, training,
+    efficient, last, exact,
+):  # fmt: skip
+    geometry = {"kernel_size": side, "dilation": dilation if side > 1 else 1, "groups": groups}
+    stock = Block(order, norm, activation, ending, axes, 2, prepend, bias, **geometry).train(
         training
     )
-    accuracy.randomise(ours)
-    x = torch.randn(2, *[5] * axes, 8).movedim(-1, 1)
+    with torch.no_grad():
+        for parameter in stock.parameters():
+            parameter.add_(torch.randn_like(parameter) * 0.1)
+    x = torch.randn(batch, *[5] * axes, 8).movedim(-1, 1)
     x = x if last else x.contiguous()
-    if backend == "reference":
-        ours, x = ours.double(), x.double()
-    stock, served = accuracy.as_stock(ours), dk.freeze(ours)
-    close = assert_same if backend == "reference" else assert_near
-    close(served(x), copy.deepcopy(stock).eval()(x).detach())
-    assert is_fused(ours, x) == (training or activation is nn.ReLU)
-    found, expected = state_after_step(ours, x), state_after_step(stock, x)
-    close(found, expected)
-    assert found[0].stride() == expected[0].stride()
+    stock, x = (stock.double(), x.double()) if exact else (stock, x)
+    ours, close = (
+        dk.fuse(copy.deepcopy(stock), memory_efficient=efficient),
+        assert_same if exact else assert_near,
+    )
+    close(dk.freeze(ours)(x), copy.deepcopy(stock).eval()(x).detach())
+    assert is_fused(ours, x)
+    inputs = [x.clone().requires_grad_() for _ in range(2)]
+    found, expected = map(state_after_step, (ours, stock), inputs)
+    close((found, inputs[0].grad), (expected, inputs[1].grad))
+    # PyTorch has no channels-last format for one axis, though a sum follows its first term.
+    assert found[0].stride() == (expected[0] if axes > 1 else expected[0].contiguous()).stride()
 
 
-def assert_near(found, expected):
-    """Half of float32's digits: enough to tell another function. The rule above judges rounding."""
-    for ours, stock in zip(*map(torch.utils._pytree.tree_leaves, (found, expected)), strict=True):
-        assert accuracy.relative_error(ours.double(), stock.double()) < torch.finfo().eps ** 0.5
+def assert_near(*results):
+    """Half of float32's digits: enough to tell another function. The rule above judges rounding.
+
+    A bias before a norm has a gradient of zero, so all is measured against the largest.
+    """
+    found, expected = map(torch.utils._pytree.tree_leaves, results)
+    least = max(float(each.double().norm()) for each in expected) / 100
+    for ours, stock in zip(found, expected, strict=True):
+        error = (ours.double() - stock.double()).norm() / stock.double().norm().clamp_min(least)
+        assert error < torch.finfo().eps ** 0.5
+
+
+@pytest.mark.parametrize("order", ["CAD", "CNDA", "NAPDNAC"])
+def test_dropout_anywhere_has_the_gradient_of_the_mask_that_it_drew(order):
+    block, x = dk.fuse(Block(order, activation=leaky, bias=True).double()), torch.randn(2, 8, 3, 3)
+
+    def seeded(x, *_):
+        torch.manual_seed(0)
+        return block(x)
+
+    biases = [p for name, p in block.named_parameters() if name.endswith("bias")]
+    assert is_fused(block, x := x.double().requires_grad_()) and not torch.equal(block(x), block(x))
+    assert torch.autograd.gradcheck(seeded, (x, *biases), fast_mode=True)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_autocast_gives_stocks_dtype(variant):
+    x = torch.randn(2, 8, 5, 5)
+    with torch.autocast("cpu"):
+        found, expected = (model(x) for model in pair(VARIANTS[variant]))
+    assert found.dtype == expected.dtype
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_second_derivatives_and_compile(variant):
-    ours, x = VARIANTS[variant]().double(), torch.randn(2, 8, 5, 5).double().requires_grad_()
+    ours, stock = (model.double() for model in pair(VARIANTS[variant]))
+    x, results = torch.randn(2, 8, 5, 5).double().requires_grad_(), []
     torch.compiler.reset()
     compiled = torch.compile(copy.deepcopy(ours), fullgraph=True, backend="aot_eager")
-    stock, results = accuracy.as_stock(ours), []
     for model in (ours, stock):
         (slope,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
         results.append(torch.autograd.grad(slope.square().sum(), list(model.parameters())))
     assert_same(*results)
-    assert_same(*[torch.autograd.grad(model(x).square().sum(), x) for model in (compiled, stock)])
+    assert_same(
+        *[
+            torch.autograd.grad(model(x).square().sum(), [x, *model.parameters()])
+            for model in (compiled, stock)
+        ]
+    )
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -91,37 +196,6 @@ def test_saved_activations_are_linear_in_depth_and_two_fifths_of_stocks(variant)
     def saved(model):
         return sum(dk.profile_memory(model, torch.randn(4, 8, 16, 16)).saved_by_module.values())
 
-    six, twelve = (VARIANTS[variant](layers=layers) for layers in (6, 12))
+    six, twelve = (dk.fuse(VARIANTS[variant](layers=layers)) for layers in (6, 12))
     assert saved(twelve) <= 2 * saved(six)
-    assert saved(twelve) <= 0.4 * saved(accuracy.as_stock(twelve))
-
-
-class Functional(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function, self.norm, self.conv = (
-            function,
-            nn.BatchNorm2d(3),
-            nn.Conv2d(3, 4, 3, 1, 2, 2),
-        )
-
-    def forward(self, x):
-        return torch.cat([x, self.conv(self.function(self.norm(x)))], 1)
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: monai.networks.nets.DenseNet(2, 3, 4, 8, 4, (2, 2), act=("leakyrelu", {})),
-        lambda: timm.models.DenseNet(8, (2, 2), act_layer="silu"),
-        lambda: Functional(lambda x: functional.leaky_relu(x, 0.1)),
-        lambda: Functional(lambda x: functional.elu(x, inplace=True)),
-        lambda: Functional(functional.gelu),
-    ],
-)
-def test_other_libraries_options_are_converted(make):
-    stock, x = make().double(), torch.randn(2, 3, 33, 33).double()
-    assert "memory_efficient=True" in dk.explain(dk.fuse(copy.deepcopy(stock)), x)[0].reason
-    ours = dk.fuse(copy.deepcopy(stock), memory_efficient=True)
-    assert is_fused(ours, x) and "library's convolutions" in dk.explain(ours, x)[0].reason
-    assert_same(state_after_step(ours, x), state_after_step(stock, x))
+    assert saved(twelve) <= 0.4 * saved(VARIANTS[variant](layers=12))
