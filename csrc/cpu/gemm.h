@@ -37,6 +37,24 @@ inline bool is_finite(const float* data, Index rows, Index width, Index stride) 
   return finite;
 }
 
+inline bool is_finite(const Matrix& matrix, Index rows, Index threads) {
+  bool finite = true;
+  parallel(threads, [&](Index task) {
+    const Range own = share(rows, task, threads);
+    Vec zeros{};  // or NaN
+    typed(matrix.data, matrix.dtype, [&](auto* data) {
+      for (Index row = own.first; row < own.last; ++row) {
+        for_vectors(0, matrix.columns, [&](Index c, auto n) DK_LAMBDA {
+          zeros += load(data + row * matrix.stride + c, n) * 0.0f;
+        });
+      }
+    });
+    if (!is_finite(reinterpret_cast<const float*>(&zeros), 1, kLanes, 0))
+      __atomic_store_n(&finite, false, __ATOMIC_RELAXED);
+  });
+  return finite;
+}
+
 // Lists the cache lines that the next step will read. The products fetch one with each term, which
 // hides the memory's latency without ever filling the core's queue of misses.
 class Prefetcher {

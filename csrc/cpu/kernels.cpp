@@ -79,11 +79,16 @@ Index conv_backward(const ConvBackwardCall& call, const Image* image = nullptr) 
     return SparseBackward::run(call);
 #endif
   if (!is_square(call)) return ConvBackward<Direct<FloatOperands>>::run(call, image);
-  // Batch statistics spread a NaN to every pixel in any case. In 3D, stock rounds too little.
-  if (is_wide(call) && pixels_of(call.grid) >= 2048 && call.sink.correction.offset &&
-      call.weight.side[0] == 1)
-    return ConvBackward<Winograd<FloatOperands, 4, 24>>::run(call, image);
-  return ConvBackward<Winograd<FloatOperands, 2, 48>>::run(call, image);
+  using Narrow = ConvBackward<Winograd<FloatOperands, 2, 48>>;
+  using Wide = ConvBackward<Winograd<FloatOperands, 4, 24>>;
+  // In 3D, stock rounds too little.
+  if (!is_wide(call) || pixels_of(call.grid) < 2048 || call.weight.side[0] > 1)
+    return Narrow::run(call, image);
+  // Batch statistics spread a NaN to every pixel in any case.
+  if (call.sink.correction.offset || call.dy.correction.offset) return Wide::run(call, image);
+  if (!call.host.workspace) return greater(Wide::run(call, image), Narrow::run(call, image));
+  const bool finite = is_finite(call.dy.partial, pixels_of(call.grid), call.host.threads);
+  return finite ? Wide::run(call, image) : Narrow::run(call, image);
 }
 #endif
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .activations import RELU, Activation
 from .protocol import (
     Conv,
     Correction,
@@ -48,6 +49,8 @@ class Trial(NamedTuple):
     offset: int = 0  # columns before each matrix
     float32_buffer: bool = False
     after_bottleneck: bool = False
+    activation: Activation = RELU
+    dilation: tuple[int, ...] | None = None
     entry: Window | None = None  # if given, only `enter` and its backward run
 
 
@@ -82,7 +85,7 @@ class Values:
         values = torch.randint(-most, most + 1, shape, generator=self.generator, device="cpu")
         return values.to(self.device, dtype or self.wide)
 
-    def norm(self, columns: int) -> Norm:
+    def norm(self, columns: int, activation: Activation = RELU) -> Norm:
         var = torch.full((columns,), 0.75, dtype=self.wide, device=self.device)
         return Norm(
             self.draw(columns),
@@ -90,6 +93,7 @@ class Values:
             self.draw(columns, most=1),
             self.draw(columns, most=1) + 0.5,
             0.25,
+            activation,
         )
 
     def moments_error(self, name: str, x: Tensor, moments: Moments) -> None:
@@ -200,7 +204,7 @@ class _Run(Values):
 
     def activation(self, x: Tensor) -> None:
         rows, inputs = x.shape
-        norm = self.norm(inputs) if self.trial.norm else None
+        norm = self.norm(inputs, self.trial.activation) if self.trial.norm else None
         self.kernels.activate(x, norm, self.matrix("activate", rows, inputs, self.dtype, False))
         g = self.matrix("activate_backward", rows, inputs, self.dtype, True)
         sink = self.sink("activate_backward", x, norm, self.trial.accumulate)
@@ -211,16 +215,18 @@ class _Run(Values):
     def convolution(self, x: Tensor) -> None:
         trial, kernels = self.trial, self.kernels
         grid, inputs, outputs = trial.grid, trial.inputs, trial.outputs
-        norm = self.norm(inputs) if trial.norm else None
+        norm = self.norm(inputs, self.trial.activation) if trial.norm else None
         original = self.laid_out(self.draw(outputs, inputs, *trial.sides, most=1))
         (weight,) = kernels.prepare([original])
         y = self.matrix("conv", grid.pixels, outputs, self.buffer_dtype, False)
         moments = self.moments(outputs)
-        conv = Conv.keeping_size(weight, grid, trial.after_bottleneck)
+        conv = Conv(
+            weight, Window.keeping_size(trial.sides, trial.dilation), grid, trial.after_bottleneck
+        )
         kernels.conv(x, norm, conv, y, moments)
         self.moments_error("conv's moments", y, moments)
 
-        then = self.norm(outputs)
+        then = self.norm(outputs, trial.activation)
         if kernels.activates_outputs and math.prod(trial.sides) == 1:
             activated = self.matrix("activated conv", grid.pixels, outputs, self.dtype, False)
             kernels.conv(x, norm, conv, activated, None, then)
@@ -234,7 +240,7 @@ class _Run(Values):
 
     def pooling(self, x: Tensor, window: Window) -> None:
         grid, inputs = self.trial.grid, self.trial.inputs
-        norm, rows = self.norm(inputs), window.pooled(grid).pixels
+        norm, rows = self.norm(inputs, self.trial.activation), window.pooled(grid).pixels
         argmax = x.new_zeros(rows, inputs, dtype=torch.uint8) if window.maximum else None
         pooled = self.matrix("pool", rows, inputs, self.dtype, False)
         self.kernels.pool(x, norm, grid, window, pooled, argmax)

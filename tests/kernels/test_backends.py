@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dense_kernels.kernels import cpu
+from dense_kernels.kernels.activations import IDENTITY, RELU, Activation
 from dense_kernels.kernels.gpu import cards
 from dense_kernels.kernels.gpu.backend import TritonKernels
 from dense_kernels.kernels.gpu.primitives import divisor
@@ -60,6 +61,8 @@ def trials(draw, most_inputs=200, most_outputs=70, longest=(150, 17, 7)):
         sides,
         window,
         offset=offset,
+        activation=draw(st.sampled_from([RELU, RELU, IDENTITY, Activation("leaky_relu", (0.5,))])),
+        dilation=draw(st.none() | st.tuples(*[st.integers(1, 4)] * axes)),
         **flags,
     )
 
@@ -89,7 +92,8 @@ def wide_images(draw):
     trial = draw(trials(most_inputs=140, most_outputs=40))
     sizes = draw(st.sampled_from([(), (3,)])) + draw(st.tuples(*[st.integers(16, 43)] * 2))
     grid = Grid(-(-2048 // math.prod(sizes)), sizes)
-    return trial._replace(grid=grid, sides=(3,) * len(sizes), window=None)
+    dilation = draw(st.none() | st.tuples(*[st.integers(1, 2)] * len(sizes)))
+    return trial._replace(grid=grid, sides=(3,) * len(sizes), window=None, dilation=dilation)
 
 
 def cpu_disagreements(level, threads, dtype, trial):

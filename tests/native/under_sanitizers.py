@@ -61,7 +61,11 @@ for level in cpu.supported_levels():
         torch.set_num_threads(draw.choice([1, 2, 3]))
         dtype, channels = draw.choice([torch.float32] * 2 + [torch.bfloat16]), draw.randint(1, 200)
         block = dk.DenseBlock(2, channels, 4, draw.randint(17, 60)).to(dtype)
-        x = torch.randn(3, channels, draw.randint(26, 33), draw.randint(27, 33)).to(dtype)
+        block.denselayer2.conv2.dilation = block.denselayer2.conv2.padding = draw.choices(
+            (1, 2, 5), k=2
+        )
+        block.denselayer2.relu1 = torch.nn.LeakyReLU()
+        x = torch.randn(3, channels, draw.randint(26, 33), draw.randint(27, 40)).to(dtype)
         block(x.requires_grad_()).float().square().mean().backward()
         with torch.no_grad():
             assert torch.equal(block.eval()(x[:1]), dk.freeze(block)(x[:1]))

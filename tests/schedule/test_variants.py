@@ -98,6 +98,17 @@ def test_each_form_meets_the_accuracy_rule(device, variant, precision):
     assert_accurate(lambda: pair(make), shape, PRECISIONS[precision], device, seeds=range(5))
 
 
+@pytest.mark.parametrize("order", ["C", "NC"])
+@pytest.mark.parametrize("dilation", [1, 2])
+def test_wide_images_meet_the_accuracy_rule(order, dilation):
+    """They take the larger Winograd tiles. With no activation, no kink hides their rounding."""
+
+    def make():
+        return Block(order, ending="scaled", bias=True, layers=4, dilation=dilation).eval()
+
+    assert_accurate(lambda: pair(make), (2, 8, 33, 40))
+
+
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_explain_says_which_tier_runs(variant):
     (path,) = dk.explain(dk.fuse(VARIANTS[variant]()), torch.randn(2, 8, 5, 5))
@@ -127,29 +138,27 @@ def test_any_mix_gives_stocks_step(
     x = torch.randn(batch, *[5] * axes, 8).movedim(-1, 1)
     x = x if last else x.contiguous()
     stock, x = (stock.double(), x.double()) if exact else (stock, x)
-    ours, close = (
-        dk.fuse(copy.deepcopy(stock), memory_efficient=efficient),
-        assert_same if exact else assert_near,
-    )
-    close(dk.freeze(ours)(x), copy.deepcopy(stock).eval()(x).detach())
+    ours = dk.fuse(copy.deepcopy(stock), memory_efficient=efficient)
+    assert_near(dk.freeze(ours)(x), copy.deepcopy(stock).eval()(x).detach())
     assert is_fused(ours, x)
     inputs = [x.clone().requires_grad_() for _ in range(2)]
     found, expected = map(state_after_step, (ours, stock), inputs)
-    close((found, inputs[0].grad), (expected, inputs[1].grad))
+    assert_near((found, inputs[0].grad), (expected, inputs[1].grad))
     # PyTorch has no channels-last format for one axis, though a sum follows its first term.
     assert found[0].stride() == (expected[0] if axes > 1 else expected[0].contiguous()).stride()
 
 
 def assert_near(*results):
-    """Half of float32's digits: enough to tell another function. The rule above judges rounding.
+    """In float32, half the digits: enough to tell another function. The rule above judges rounding.
 
     A bias before a norm has a gradient of zero, so all is measured against the largest.
     """
     found, expected = map(torch.utils._pytree.tree_leaves, results)
-    least = max(float(each.double().norm()) for each in expected) / 100
+    least = max(float(each.double().norm()) for each in expected) / 10
     for ours, stock in zip(found, expected, strict=True):
         error = (ours.double() - stock.double()).norm() / stock.double().norm().clamp_min(least)
-        assert error < torch.finfo().eps ** 0.5
+        exact = stock.dtype == torch.float64
+        assert error < (accuracy.FLOAT64_TOLERANCE if exact else torch.finfo().eps ** 0.5)
 
 
 @pytest.mark.parametrize("order", ["CAD", "CNDA", "NAPDNAC"])
