@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import torch
+from torch import nn
 from torchvision.models import densenet
 
 import dense_kernels as dk
@@ -31,10 +32,20 @@ def card(capability=90):
 
 
 def twins(kind="built", **options):
-    """A small DenseNet of ours, built or converted, and torchvision's with the same state."""
+    """A small DenseNet of ours, built or converted, and torchvision's with the same state.
+
+    A tier is a converted one whose last block has layers of that tier.
+    """
     stock = densenet.DenseNet(**SMALL | options)
+    for layer in stock.features[-2].values():
+        if kind == "first tier":
+            layer.relu1, layer.norm2 = nn.LeakyReLU(0.2, True), nn.Identity()
+            layer.conv2 = nn.Conv2d(layer.conv2.in_channels, layer.conv2.out_channels, 3, 1, 2, 2)
+        elif kind == "second tier":
+            layer.norm1, layer.relu1 = nn.GroupNorm(2, layer.conv1.in_channels), nn.PReLU()
+            layer.norm2, layer.relu2 = nn.GroupNorm(1, layer.conv2.in_channels), nn.SiLU()
     accuracy.randomise(stock)
-    if kind == "converted":
+    if kind != "built":
         return dk.fuse(copy.deepcopy(stock)), stock
     ours = dk.DenseNet(**SMALL | options)
     ours.load_state_dict(stock.state_dict())

@@ -52,10 +52,7 @@ def explain(model: nn.Module, example_input: Any) -> Explanation:
     model = model._model if isinstance(model, Frozen) else model
     arguments = example_input if isinstance(example_input, tuple) else (example_input,)
     if any(isinstance(module, LazyModuleMixin) for module in model.modules()):
-        model = copy.deepcopy(model)
-        cards = {each.device for each in model.parameters() if each.is_cuda}
-        with torch.random.fork_rng(cards), torch.no_grad():
-            model(*arguments)
+        model = _initialised_copy(model, arguments)
     with preserved(model), reports.recording() as decisions:
         model(*arguments)
     # A block that ran more than once is reported by its slowest path.
@@ -64,6 +61,19 @@ def explain(model: nn.Module, example_input: Any) -> Explanation:
     names = {module: name for name, module in model.named_modules()}
     others = [BlockPath(names[part], False, None, why) for part, why in _others(model, decided)]
     return Explanation(blocks, others)
+
+
+def _initialised_copy(model: nn.Module, arguments: tuple[Any, ...]) -> nn.Module:
+    blanks: dict[int, Any] = {  # which deepcopy refuses
+        id(buffer): nn.UninitializedBuffer(device=buffer.device, dtype=buffer.dtype)  # type: ignore[call-arg]
+        for buffer in model.buffers()
+        if nn.parameter.is_lazy(buffer)
+    }
+    model = copy.deepcopy(model, blanks)
+    cards = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
+    with torch.random.fork_rng(cards), torch.no_grad():
+        model(*arguments)
+    return model
 
 
 def _blocks(

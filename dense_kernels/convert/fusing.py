@@ -108,6 +108,6 @@ def _plan_composites(module: nn.Module, conversions: _Conversions, has_blocks: b
     steps = [step for each in own for step in inner.get(each, [each])]  # type: ignore[arg-type]
     holds_block = any(isinstance(step, Dense) or step in conversions for step in steps)
     # Beside dense blocks: any stem, transition or head. Without them, only a transition proper.
-    if holds_block or re.search("NR[CAMG]|G" if has_blocks else "^NRCD?A$", spelling(steps)):
+    if holds_block or re.search("NR[CAMG]|G|^NR$" if has_blocks else "^NRCD?A$", spelling(steps)):
         conversions[module] = ConvertedComposite
     return steps

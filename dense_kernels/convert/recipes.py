@@ -168,5 +168,5 @@ def _dense_block(nodes: list[Node]) -> Recipe:
         ):
             return Recipe(chains, (), prepend, False, only_new, closed, residual)
     raise Ineligible(
-        "its layers do not each read all earlier channels in one order, or it returns something else"
+        "its forward is not only layers that each read all earlier channels in one order"
     )

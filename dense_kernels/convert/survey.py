@@ -85,7 +85,7 @@ def _obstacle_of_layers(caller: nn.Module, layers: list[nn.Module]) -> str:
     if isinstance(caller, nn.Sequential):
         return next(filter(None, map(_obstacle, layers)), "")
     found = _obstacle(caller)
-    return found and f"a {type(caller).__name__} calls its layers, and {found}"
+    return found and f"the {type(caller).__name__} that calls its layers is no dense block: {found}"
 
 
 def refused_blocks(

@@ -25,6 +25,7 @@ METHODS = (
     "_conv_forward",
     "_check_input_dim",
     "_apply_instance_norm",
+    "_get_no_batch_dim",
     "_check_non_zero_input_channels",
     "__iter__",
 )

@@ -76,6 +76,8 @@ ACTIVATIONS: dict[type, _Operator] = {
 }
 _FOREIGN_ACTIVATIONS: dict[tuple[str, str], _Operator] = {
     ("timm.layers.activations", "PReLU"): ACTIVATIONS[nn.PReLU],
+    ("timm.layers.activations", "Sigmoid"): ACTIVATIONS[nn.Sigmoid],
+    ("timm.layers.activations", "Tanh"): ACTIVATIONS[nn.Tanh],
     ("timm.layers.activations", "GELU"): lambda _: ("gelu.none",),
     ("timm.layers.activations", "GELUTanh"): lambda _: ("gelu.tanh",),
     ("monai.networks.blocks.activation", "Swish"): lambda module: ("silu",) * (module.alpha == 1),

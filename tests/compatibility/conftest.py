@@ -7,7 +7,7 @@ import dense_kernels as dk
 from tests.support import assert_same, images, twins
 
 
-@pytest.fixture(params=["built", "converted", "library"])
+@pytest.fixture(params=["built", "converted", "library", "first tier", "second tier"])
 def kind(request, monkeypatch):
     """How the model came about. "library" is a built one on that backend."""
     if request.param != "library":

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import dense_kernels as dk
 from dense_kernels.kernels import library
-from tests.support import ROOT, SMALL, images, is_fused, python, state_after_step, twins
+from tests.support import ROOT, images, is_fused, python, state_after_step, twins
 
 
 def norms(model):
@@ -284,11 +284,7 @@ def test_copies_pickles_and_averages(same_as_stock):
 def test_moving_between_dtypes_and_meta_construction(kind):
     trained, x = twins(kind)[0].eval(), images()
     with torch.device("meta"):
-        model = (
-            dk.DenseNet(**SMALL)
-            if kind == "built"
-            else dk.fuse(torchvision.models.DenseNet(**SMALL))
-        )
+        model = twins(kind)[0]
         assert model(images()).shape == (3, 5)
     model.to_empty(device="cpu").load_state_dict(trained.state_dict())
     expected = trained(x)

@@ -40,7 +40,7 @@ EDITS = {
     "pruning": lambda m: prune.l1_unstructured(layer(m).conv1, "weight", 0.5),
     "spectral norm": lambda m: parametrizations.spectral_norm(layer(m).conv2),
     "group norm": lambda m: setattr(layer(m), "norm2", nn.GroupNorm(2, 32)),
-    "another activation": lambda m: layer(m)._modules.update(relu1=nn.Tanh()),
+    "another activation": lambda m: layer(m)._modules.update(relu1=nn.Softmax(1)),
     "reflection": lambda m: setattr(layer(m).conv2, "padding_mode", "reflect"),
     "LoRA": lambda m: peft.inject_adapter_in_model(
         peft.LoraConfig(target_modules=r".*block1.*conv1", init_lora_weights=False), m
@@ -108,7 +108,10 @@ def test_global_hooks(same_as_stock):
 
 
 @pytest.mark.parametrize("method", ["DeepLift", "GuidedBackprop", "LRP", "IntegratedGradients"])
-def test_captum(same_as_stock, method):
+def test_captum(same_as_stock, kind, method):
+    if method == "LRP" and kind.endswith("tier"):
+        pytest.skip("LRP has no rule for these modules")
+
     def use(model, x):
         return getattr(captum.attr, method)(model.eval()).attribute(x.requires_grad_(), target=1)
 

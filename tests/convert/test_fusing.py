@@ -232,9 +232,9 @@ def _storing(self, x):
     return torch.cat([x, self.last], 1)
 
 
-def _with_group_norm():
+def _with_layer_norm():
     block = tutorials.block()
-    block[1].bn2 = nn.GroupNorm(2, 12)
+    block[1].bn2 = nn.LayerNorm([12, 4, 4])
     return block
 
 
@@ -247,11 +247,12 @@ class Doubling(torchvision.models.densenet._DenseBlock):
     ("make", "reason"),
     [
         (lambda: Doubling(2, 8, 2, 4, 0), "uses mul"),
-        (_with_group_norm, "GroupNorm"),
-        (lambda: monai.networks.nets.densenet._DenseBlock(2, 2, 8, 2, 4, 0, act="prelu"), "PReLU"),
+        (_with_layer_norm, "LayerNorm"),
         (
-            lambda: monai.networks.nets.densenet._DenseBlock(2, 2, 8, 2, 4, 0, norm="instance"),
-            "InstanceNorm2d",
+            lambda: monai.networks.nets.densenet._DenseBlock(
+                2, 2, 8, 2, 4, 0, act=("softmax", {"dim": 1})
+            ),
+            "Softmax",
         ),
         (_layer(_storing), "stores something"),
         (

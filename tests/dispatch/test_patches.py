@@ -103,7 +103,8 @@ def test_a_compiled_model_obeys_an_earlier_patch(kind):
         nn.MaxPool2d(2), nn.AvgPool2d(2), nn.AdaptiveAvgPool2d(1), nn.Dropout(), nn.Dropout2d(),
         nn.Dropout(inplace=True), nn.Flatten(), nn.Identity(), nn.Sequential(nn.Identity()),
         *[cls() for cls in ACTIVATIONS], nn.LeakyReLU(0.1, True), nn.ELU(1, True), nn.SiLU(True),
-        nn.Mish(True), nn.Hardswish(True),
+        nn.Mish(True), nn.Hardswish(True), nn.SELU(True), nn.ReLU6(True), nn.GroupNorm(1, 2),
+        nn.InstanceNorm2d(2),
     ],
     ids=str,
 )  # fmt: skip
