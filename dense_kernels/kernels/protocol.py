@@ -132,6 +132,9 @@ class Sink(NamedTuple):
 
     Without a `Norm`, `partial` receives the plain gradient and the rest is None. Unless it
     accumulates, `partial` is a whole matrix, whose padding may be overwritten too.
+
+    The next sink that accumulates is exactly the columns that `can_wait`, and nothing reads their
+    results before it is filled. So a backend may fill both in one pass.
     """
 
     partial: Tensor
@@ -139,6 +142,7 @@ class Sink(NamedTuple):
     dgamma: Tensor | None = None
     dbeta: Tensor | None = None
     correction: Correction | None = None
+    can_wait: range | None = None
 
 
 class Kernels(Protocol):

@@ -180,10 +180,23 @@ class _Backward(Pass):
                 sink = self.sink(index, self.spare(f"dz {place % 2}", x.shape, self.dtype), False)
             else:
                 sink = self.sink(index, span.of(self.partial), accumulate)
+                sink = sink._replace(can_wait=self.can_wait(index)) if accumulate else sink
             self.apply_backward(index, x, self.prologue(index), self.grid, dy, y, sink)
             self.take_sums(index, sink)
             if place:
                 dy, y = self.gradient(sink.partial, x, span, self.units[index].takes_statistics), x
+
+    def can_wait(self, index: int) -> range | None:
+        """Which of a layer's inputs the layer before it reads too, if that one's turn comes."""
+        options, reads = self.stage.options, self.columns.reads
+        # Waiting holds on to a bottleneck's gradient, and other processes need the sums at once.
+        if index < max(self.first_differentiated, 1) or options.recompute or options.group is not None:
+            return None
+        before = next(at for at in reversed(range(index)) if reads[at].start < self.columns.width)
+        if not (self.units[index].is_fusable and self.units[before].is_fusable):
+            return None
+        start = reads[before].start - reads[index].start
+        return range(start, start + reads[before].width)
 
     def tail(self, index: int, dy: Tensor) -> None:
         window, width = self.stage.window, self.columns.width

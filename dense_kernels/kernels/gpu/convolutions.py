@@ -5,6 +5,7 @@ miniature of a call gets the same binaries.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -20,10 +21,10 @@ from .arguments import (
     gradient_of,
     grid_of,
     input_of,
+    norm_of,
     output_of,
     sink_of,
     sizes_of,
-    then_of,
     windows_of,
 )
 from .binaries import Launch, alignment, full_alignment
@@ -34,20 +35,20 @@ from .spatial_forward import spatial_forward, walk_forward
 from .tiles import Tile, ceil_div, power_of_two, round_up
 from .workspace import UNSIZED, Workspace, reducing
 
-_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
-_LEAST_WALK = 3  # lines for each program, which also multiplies the one above and the one below
+DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+_LEAST_WALK = 1  # lines for each processor; with fewer, `spatial_forward` needs only one round
 _WIDEST_LINE = 256  # of a first convolution's window, in values
 
 
 class Launches(NamedTuple):
     each: list[Launch]
-    shares: weights.Shares | None = None
+    shares: Sequence[weights.Shares] = ()
 
     def start(self, space: Workspace) -> None:
         for launch in self.each:
             launch.start(space.queue)
-        if self.shares is not None:
-            space.put_off(self.shares)
+        for shares in self.shares:
+            space.put_off(shares)
 
 
 class Scale(NamedTuple):
@@ -57,7 +58,7 @@ class Scale(NamedTuple):
     processors: int
 
 
-def _tiled(tile: Tile) -> Arguments:
+def tiled(tile: Tile) -> Arguments:
     return {
         "ROWS": tile.rows, "COLUMNS": tile.columns, "TERMS": tile.terms,
         "num_warps": tile.warps, "num_stages": tile.stages,
@@ -83,17 +84,20 @@ def conv(
     table = space.table(x)
     if sides == (1, 1, 1):
         return Launches(
-            [_pointwise(space, scale, table, arguments | windows_of(grid) | then_of(then))]
+            [_pointwise(space, scale, table, arguments | windows_of(grid) | norm_of(then, "then_"))]
         )
     if sides[2] == 1 or then is not None:
         raise NoKernelError("it is a rare one")
     arguments["OUT_ALIGN"] = full_alignment(out)
-    if (walk := table.walk) and sides == (1, 3, 3) and _walks(scale, walk, arguments):
+    if walk := _walk_tile(table, scale, sides, x.shape[1], outputs):
         return Launches([_walk(space, walk, grid, arguments)])
     tile = tiles.forward_tile(table.spatial, scale.processors, scale.grid.pixels, outputs, 2)
+    if not 64 < x.shape[1] <= tile.terms:
+        tile = tile._replace(terms=min(tile.terms, 64))
     launch = spatial_forward.bind(
-        0, side_depth=sides[0], side_height=sides[1], **grid_of(grid), **arguments, **_tiled(tile)
-    )
+        0, side_depth=sides[0], side_height=sides[1], **grid_of(grid), **arguments, **tiled(tile),
+        ONE_BLOCK=x.shape[1] <= tile.terms,
+    )  # fmt: skip
     space.spread(launch, outputs, tile.rows - 2)
     return Launches([launch])
 
@@ -104,7 +108,7 @@ def _pointwise(
     outputs = arguments["outputs"]
     tile = tiles.forward_tile(table.pointwise, scale.processors, scale.grid.pixels, outputs, 0)
     launch = pointwise_forward.bind(
-        0, UNFOLDED=unfolded, TRANSPOSED=tile.transposed, **arguments, **_tiled(tile),
+        0, UNFOLDED=unfolded, TRANSPOSED=tile.transposed, **arguments, **tiled(tile),
         by_stride=divisor(arguments["x_stride"]) if unfolded else 0,
         by_side_height=divisor(arguments["side_height"]),
     )  # fmt: skip
@@ -116,27 +120,33 @@ def _strips(grid: Grid, tile: Tile) -> int:
     return ceil_div(grid.pixels // grid.sizes[-2], tile.rows - 2)
 
 
-def _walks(scale: Scale, tile: Tile, arguments: Arguments) -> bool:
-    return bool(
-        arguments["inputs"] <= tile.terms
-        and arguments["outputs"] <= tile.columns
-        and _strips(scale.grid, tile) * scale.grid.sizes[-2] >= _LEAST_WALK * scale.processors
-    )
+def _walk_tile(
+    table: tiles.Table, scale: Scale, sides: tuple[int, ...], inputs: int, outputs: int
+) -> Tile | None:
+    """The first whose taps fit, if the walk then has enough lines for each processor."""
+    fitting = [tile for tile in table.walk if inputs <= tile.terms]
+    if sides != (1, 3, 3) or not fitting:
+        return None
+    tile = fitting[0]._replace(columns=min(fitting[0].columns, power_of_two(outputs)))
+    lines = _strips(scale.grid, tile) * scale.grid.sizes[-2] * ceil_div(outputs, tile.columns)
+    return tile if lines >= _LEAST_WALK * scale.processors else None
 
 
 def _walk(space: Workspace, tile: Tile, grid: Grid, arguments: Arguments) -> Launch:
-    tile = tile._replace(
-        columns=power_of_two(arguments["outputs"]), terms=power_of_two(arguments["inputs"])
-    )
-    launch = walk_forward.bind(0, **sizes_of(grid.sizes), **arguments, **_tiled(tile))
-    height, strips, wave = grid.sizes[-2], _strips(grid, tile), launch.wave(space.card)
+    inputs, across = arguments["inputs"], ceil_div(arguments["outputs"], tile.columns)
+    terms = power_of_two(inputs) if inputs <= 128 else 64
+    launch = walk_forward.bind(
+        0, **sizes_of(grid.sizes), **arguments, **tiled(tile._replace(terms=terms)),
+        PARTS=ceil_div(inputs, terms),
+    )  # fmt: skip
+    height, strips, wave = grid.sizes[-2], _strips(grid, tile) * across, launch.wave(space.card)
     # A program's start, with its two extra lines, costs about as much as four.
     runs = {ceil_div(height, parts) for parts in range(1, ceil_div(4 * wave, strips) + 1)}
     run = min(runs, key=lambda run: ceil_div(strips * ceil_div(height, run), wave) * (run + 4))
     launch.arguments["run"] = run
     stride = max(arguments["x_stride"], arguments["out_stride"])
     _require_32_bits((tile.rows + 2 * grid.sizes[-1]) * height * stride)
-    space.size(launch, strips * ceil_div(height, run), 1)
+    space.size(launch, strips * ceil_div(height, run), across)
     return launch
 
 
@@ -154,7 +164,7 @@ def settle(gradient: Gradient, out: Tensor, precision: str = "ieee", **border: i
 
 def conv_backward(
     space: Workspace, scale: Scale, x: Tensor, norm: Norm | None, conv: Conv, dy: Gradient,
-    sink: Sink, dweight: Tensor | None,
+    sink: Sink, dweight: Tensor | None, settled_dy: Tensor | None = None,
 ) -> Launches:  # fmt: skip
     weight, grid = conv.weight, conv.grid
     outputs, _, *sides = weight.shape
@@ -162,6 +172,8 @@ def conv_backward(
     table = space.table(x)
     fused = table.fused_spatial if taps > 1 else table.fused_pointwise
     resident = tiles.resident_terms(taps * padded, fused.terms)
+    if settled_dy is not None:
+        resident = power_of_two(outputs), 0
     launches, windows = [], windows_of(grid)
     if taps > 1:
         # Neighbouring lines and images share the border between them.
@@ -183,12 +195,14 @@ def conv_backward(
     align = alignment(x, sink.partial)
     arguments = {
         **input_of(x, norm), **windows, "weight": weight, "taps": taps, "X_ALIGN": align,
+        "weight_stride": weight.stride(0) // taps, "settled_dy": settled_dy,
+        "settled_stride": 0 if settled_dy is None else settled_dy.stride(0),
         "UNFOLDED": False, "TMA": table.tma and align * x.itemsize == 16,
     }  # fmt: skip
     tile = fused if resident else table.split
     if dweight is not None and not (resident and (taps == 1 or table.fuses_spatial)):
         launches += _pass_over_x(space, tile, resident, arguments, dy, sink, None).each
-        found = _pass_over_x(space, table.split, None, arguments, dy, None, dweight)
+        found = _pass_over_x(space, table.split_weights, None, arguments, dy, None, dweight)
     else:
         found = _pass_over_x(space, tile, resident, arguments, dy, sink, dweight)
     return Launches([*launches, *found.each], found.shares)
@@ -200,16 +214,16 @@ def _pass_over_x(
 ) -> Launches:  # fmt: skip
     inputs, outputs, taps = arguments["inputs"], dy.partial.shape[1], arguments["taps"]
     terms, more_terms = resident or (tile.terms, 0)
-    if taps == 1 and sink is not None and (more_terms or (terms > 64 and not arguments["TMA"])):
+    if taps == 1 and sink is not None and (more_terms or not arguments["TMA"]):
         tile = tile._replace(rows=min(tile.rows, 32))  # more would take too many registers
     narrow = inputs <= 64 < tile.columns and arguments["X_ALIGN"] * space.dtype.itemsize >= 16
     if narrow and (terms <= 64 or space.card.capability == 90):
         tile = tile._replace(columns=64, warps=4)
     launch = backward_kernel.bind(
-        0, **arguments, **gradient_of(dy), **sink_of(sink), **_tiled(tile._replace(terms=terms)),
+        0, **arguments, **gradient_of(dy), **sink_of(sink), **tiled(tile._replace(terms=terms)),
         **reducing(sink is not None and arguments["mean"] is not None),
         shares=None if dweight is None else UNSIZED[space.share_dtype],
-        DTYPE=_DTYPES[space.dtype], DY_ALIGN=alignment(dy.partial, dy.values) if taps == 1 else 8,
+        DTYPE=DTYPES[space.dtype], DY_ALIGN=alignment(dy.partial, dy.values) if taps == 1 else 8,
         TAPS=taps > 1, RESIDENT=resident is not None, PRECISION=space.precision,
         MORE_TERMS=more_terms, STAGES=tile.stages if resident or sink is None else 1,
     )  # fmt: skip
@@ -217,9 +231,9 @@ def _pass_over_x(
     groups = space.spread(launch, inputs, tile.rows, copies)
     if dweight is None:
         return Launches([launch])
-    shares = space.queue.empty([groups, weights.packed_size(dweight)], space.share_dtype)
-    launch.arguments["shares"] = shares
-    return Launches([launch], weights.Shares(dweight, shares))
+    shares = space.shares(dweight, groups)
+    launch.arguments["shares"] = shares.values
+    return Launches([launch], [shares])
 
 
 def _by_lines(weight: Tensor) -> Tensor:
@@ -260,7 +274,7 @@ def enter(
     unfold, arguments = _unfolded(space, image, conv.window)
     (packed,) = space.pack([_by_lines(conv.weight)])
     arguments |= {
-        **output_of(out, moments), **reducing(moments is not None), **then_of(None),
+        **output_of(out, moments), **reducing(moments is not None), **norm_of(None, "then_"),
         "weight": packed,
         "OUT_ALIGN": alignment(out), "PRECISION": space.precision,
     }  # fmt: skip
@@ -272,7 +286,10 @@ def enter_backward(
     space: Workspace, scale: Scale, image: Tensor, conv: Conv, dy: Gradient, dweight: Tensor
 ) -> Launches:
     unfold, arguments = _unfolded(space, image, conv.window)
-    arguments |= {"weight": None, "taps": 1, "UNFOLDED": True, "TMA": False}
+    arguments |= {
+        "weight": None, "weight_stride": 0, "taps": 1, "settled_dy": None, "settled_stride": 0,
+        "UNFOLDED": True, "TMA": False,
+    }  # fmt: skip
     tile = space.table(arguments["x"]).stem
     found = _pass_over_x(space, tile, None, arguments, dy, None, _by_lines(dweight))
     return Launches([unfold, *found.each], found.shares)
