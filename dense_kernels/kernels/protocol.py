@@ -186,7 +186,7 @@ class Kernels(Protocol):
         """`out = then(conv(norm(x)))`, which keeps the size. A device's own takes only a
         window that `is_fusable`.
 
-        It takes `moments` or `then`, never both.
+        It takes `moments` or `then`, never both. `then` has a ReLU.
         """
 
     def conv_backward(

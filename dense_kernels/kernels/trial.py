@@ -226,7 +226,7 @@ class _Run(Values):
         kernels.conv(x, norm, conv, y, moments)
         self.moments_error("conv's moments", y, moments)
 
-        then = self.norm(outputs, trial.activation)
+        then = self.norm(outputs)
         if kernels.activates_outputs and math.prod(trial.sides) == 1:
             activated = self.matrix("activated conv", grid.pixels, outputs, self.dtype, False)
             kernels.conv(x, norm, conv, activated, None, then)

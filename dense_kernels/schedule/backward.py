@@ -190,7 +190,11 @@ class _Backward(Pass):
         """Which of a layer's inputs the layer before it reads too, if that one's turn comes."""
         options, reads = self.stage.options, self.columns.reads
         # Waiting holds on to a bottleneck's gradient, and other processes need the sums at once.
-        if index < max(self.first_differentiated, 1) or options.recompute or options.group is not None:
+        if (
+            index < max(self.first_differentiated, 1)
+            or options.recompute
+            or options.group is not None
+        ):
             return None
         before = next(at for at in reversed(range(index)) if reads[at].start < self.columns.width)
         if not (self.units[index].is_fusable and self.units[before].is_fusable):

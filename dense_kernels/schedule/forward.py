@@ -5,6 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
+from ..kernels.activations import RELU
 from ..kernels.protocol import Grid, Kernels, Moments, as_matrix
 from . import exchange
 from .buffers import Pass, Saved, leading, new_features
@@ -115,7 +116,7 @@ class _Forward(Pass):
         if self.save or not self.kernels.activates_outputs or following.takes_statistics:
             return False
         pointwise = unit.conv is not None and max(unit.conv.window.size) == 1
-        return pointwise and unit.is_plain and following.conv is not None
+        return pointwise and unit.is_plain and bool(following.conv) and following.activation == RELU
 
     def output(self, index: int, y: Tensor) -> None:
         stage, grid, last = self.stage, Grid.of(y), self.stage.options.channels_last

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..protocol import Gradient, Grid, Moments, Norm, Sink, three_axes
+from ..protocol import Gradient, Grid, Moments, Norm, Sink, Window, three_axes
 from .primitives import divisor
 
 Arguments = dict[str, Any]
@@ -19,6 +19,7 @@ def input_of(x: Tensor, norm: Norm | None) -> Arguments:
     return {
         "x": x, "x_stride": x.stride(0), "inputs": inputs, "pixels": pixels,
         "mean": mean, "var": var, "gamma": gamma, "beta": beta, "eps": eps,
+        "SLOPE": 0.0 if norm is None else norm.activation.slope,
     }  # fmt: skip
 
 
@@ -68,6 +69,10 @@ def grid_of(grid: Grid, prefix: str = "") -> Arguments:
     return sizes_of(grid.sizes, prefix) | sizes_of(
         tuple(map(divisor, three_axes(grid.sizes))), "by_"
     )
+
+
+def dilation_of(window: Window) -> Arguments:
+    return dict(zip(("DZ", "DY", "DX"), three_axes(window.dilation or ()), strict=True))
 
 
 def axes_of(prefix: str, values: tuple[int, ...], fill: int = 1) -> Arguments:

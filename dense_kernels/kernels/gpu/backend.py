@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from torch import Tensor
 
-from ..activations import IDENTITY
 from ..interface import Operation
 from ..library import KINDS, LibraryKernels
 from ..protocol import (
@@ -146,7 +145,6 @@ class TritonKernels:
         elementwise.activate(
             self.queue, ceil_div(rows, tile["ROWS"]) * ceil_div(channels, tile["COLUMNS"]),
             **input_of(x, norm), **output_of(out), ALIGN=alignment(x, out), **tile,
-            LINEAR=_is_linear(norm),
         )  # fmt: skip
 
     def activate_backward(self, x: Tensor, norm: Norm | None, g: Tensor, sink: Sink) -> None:
@@ -157,7 +155,6 @@ class TritonKernels:
         launch = elementwise.activate_backward.bind(
             0, **input_of(x, norm), gradient=g, gradient_stride=g.stride(0), **sink_of(sink),
             **reducing(norm is not None), ALIGN=alignment(x, g, sink.partial), **tile,
-            LINEAR=_is_linear(norm),
         )  # fmt: skip
         self.space.spread(launch, channels, tile["ROWS"])
         launch.start(self.queue)
@@ -168,10 +165,6 @@ class TritonKernels:
     def finish(self) -> None:
         assert self._waiting is None, "no sink followed the one that could wait"
         self.space.finish()
-
-
-def _is_linear(norm: Norm | None) -> bool:
-    return norm is not None and norm.activation == IDENTITY
 
 
 def _window_of(window: Window) -> dict[str, int]:

@@ -18,6 +18,7 @@ from .primitives import (
     load_norm,
     load_vector,
     operand,
+    rectified_backward,
     row_starts,
     settled,
     tap_rows,
@@ -96,12 +97,12 @@ def _store_share(
 
 
 @triton.jit
-def _through_norm(g: Block, values: Block, norm: Block, sums: Block) -> Block:
+def _through_norm(g: Block, values: Block, norm: Block, sums: Block, SLOPE: tl.constexpr) -> Block:
     """The ReLU's input, `s * g` after its mask, and the BN's two sums with this tile's added."""
     shift, scale, bias = norm
     centred = values.to(tl.float32) - shift[:, None]
     before_relu = affine(centred, scale[:, None], bias[:, None])
-    g = tl.where(before_relu <= 0, 0, g)
+    g = rectified_backward(g, before_relu, SLOPE)
     sums = (sums[0] + tl.sum(g, 1), sums[1] + tl.sum(g * centred, 1))
     return before_relu, g * scale[:, None], sums
 
@@ -109,12 +110,12 @@ def _through_norm(g: Block, values: Block, norm: Block, sums: Block) -> Block:
 @triton.jit
 def _activations(
     before_relu: Block, owned: Block, beside: Block, DTYPE: tl.constexpr, PRECISION: tl.constexpr,
-    TMA: tl.constexpr,
+    TMA: tl.constexpr, SLOPE: tl.constexpr,
 ) -> Block:  # fmt: skip
     # Rows past the end load as 0, and could activate to infinity.
     if DTYPE == tl.float16:  # noqa: SIM300
         before_relu = tl.where(owned[None, :], before_relu, 0)
-    return activated(before_relu, DTYPE, PRECISION, beside, not TMA)
+    return activated(before_relu, DTYPE, PRECISION, SLOPE, beside, not TMA)
 
 
 @triton.jit
@@ -169,7 +170,8 @@ def conv_backward(
     DTYPE: tl.constexpr, X_ALIGN: tl.constexpr, DY_ALIGN: tl.constexpr,
     UNFOLDED: tl.constexpr, TAPS: tl.constexpr, ACCUMULATE: tl.constexpr, RESIDENT: tl.constexpr,
     PRECISION: tl.constexpr, TMA: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    TERMS: tl.constexpr, MORE_TERMS: tl.constexpr, STAGES: tl.constexpr,
+    TERMS: tl.constexpr, MORE_TERMS: tl.constexpr, STAGES: tl.constexpr, SLOPE: tl.constexpr,
+    DX: tl.constexpr,
 ) -> None:  # fmt: skip
     """For `run` rows and COLUMNS channels of `x` [pixels, inputs], with `g` the masked `D @ W`:
 
@@ -198,7 +200,7 @@ def conv_backward(
     shape, sides, tap_steps = (
         (inputs, outputs, taps),
         (side_height, side_width),
-        (plane_rows, line_rows),
+        (plane_rows, line_rows, DX),
     )
     gradient = (
         dy,
@@ -262,7 +264,7 @@ def conv_backward(
             _store(kept, start, 0, d, TMA)
 
         if mean is not None:
-            before_relu, g, sums = _through_norm(g, values, norm, sums)
+            before_relu, g, sums = _through_norm(g, values, norm, sums, SLOPE)
         if partial is not None:
             if ACCUMULATE:
                 g += tl.trans(_load(sink, start, left, TMA)).to(tl.float32)
@@ -270,7 +272,7 @@ def conv_backward(
         if shares is not None:
             if mean is not None:
                 beside = None if partial is None else g
-                a = _activations(before_relu, owned, beside, DTYPE, PRECISION, TMA)
+                a = _activations(before_relu, owned, beside, DTYPE, PRECISION, TMA, SLOPE)
             else:
                 a = operand(values, DTYPE, PRECISION)
             dweight = tl.dot(a, d, dweight, input_precision=PRECISION)
@@ -302,7 +304,7 @@ def pair_backward(
     partial: Pointer, partial_stride: tl.int32, offset: Unaligned, slope: Unaligned,
     partials: Pointer, tickets: Pointer, run: tl.int32,
     DTYPE: tl.constexpr, PRECISION: tl.constexpr, TMA: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, TERMS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, TERMS: tl.constexpr, SLOPE: tl.constexpr,
 ) -> None:  # fmt: skip
     """`conv_backward` for two 1x1s of one shape, in one pass over the `x` and `partial` of both.
 
@@ -342,18 +344,18 @@ def pair_backward(
             )
         d = operand(d, DTYPE, PRECISION)
         g = tl.dot(w, tl.trans(d), input_precision=PRECISION)
-        before_relu, both, sums = _through_norm(g, values, norm, sums)
+        before_relu, both, sums = _through_norm(g, values, norm, sums, SLOPE)
         if shares is not None:
-            a = _activations(before_relu, owned, both, DTYPE, PRECISION, TMA)
+            a = _activations(before_relu, owned, both, DTYPE, PRECISION, TMA, SLOPE)
             dweight = landed(tl.dot(a, d, dweight, input_precision=PRECISION))
 
         d = _load(other_ds, start, 0, TMA)
         g = tl.dot(other_w, tl.trans(d), input_precision=PRECISION)
-        before_relu, g, other_sums = _through_norm(g, values, other_norm, other_sums)
+        before_relu, g, other_sums = _through_norm(g, values, other_norm, other_sums, SLOPE)
         both += g + tl.trans(_load(sink, start, left, TMA)).to(tl.float32)
         _store(sink, start, left, tl.trans(both.to(DTYPE)), TMA)
         if shares is not None:
-            a = _activations(before_relu, owned, both, DTYPE, PRECISION, TMA)
+            a = _activations(before_relu, owned, both, DTYPE, PRECISION, TMA, SLOPE)
             other_dweight = landed(tl.dot(a, d, other_dweight, input_precision=PRECISION))
 
     if shares is not None:

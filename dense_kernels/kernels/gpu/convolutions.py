@@ -5,6 +5,7 @@ miniature of a call gets the same binaries.
 """
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from . import elementwise, tiles, weights
 from .arguments import (
     Arguments,
     axes_of,
+    dilation_of,
     gradient_of,
     grid_of,
     input_of,
@@ -89,16 +91,22 @@ def conv(
     if sides[2] == 1 or then is not None:
         raise NoKernelError("it is a rare one")
     arguments["OUT_ALIGN"] = full_alignment(out)
-    if walk := _walk_tile(table, scale, sides, x.shape[1], outputs):
+    walk = _walk_tile(table, scale, sides, x.shape[1], outputs)
+    if walk and conv.window.dilation is None:
         return Launches([_walk(space, walk, grid, arguments)])
-    tile = tiles.forward_tile(table.spatial, scale.processors, scale.grid.pixels, outputs, 2)
+    dilation = dilation_of(conv.window)
+    halo = 2 * dilation["DX"]
+    tall = tuple(tile for tile in table.spatial if 2 * halo <= tile.rows)
+    if not tall:
+        raise NoKernelError("it is dilated by too much")
+    tile = tiles.forward_tile(tall, scale.processors, scale.grid.pixels, outputs, halo)
     if not 64 < x.shape[1] <= tile.terms:
         tile = tile._replace(terms=min(tile.terms, 64))
     launch = spatial_forward.bind(
         0, side_depth=sides[0], side_height=sides[1], **grid_of(grid), **arguments, **tiled(tile),
-        ONE_BLOCK=x.shape[1] <= tile.terms,
+        ONE_BLOCK=x.shape[1] <= tile.terms, **dilation,
     )  # fmt: skip
-    space.spread(launch, outputs, tile.rows - 2)
+    space.spread(launch, outputs, tile.rows - halo)
     return Launches([launch])
 
 
@@ -174,15 +182,17 @@ def conv_backward(
     resident = tiles.resident_terms(taps * padded, fused.terms)
     if settled_dy is not None:
         resident = power_of_two(outputs), 0
-    launches, windows = [], windows_of(grid)
+    launches, windows, dilation = [], windows_of(grid), dilation_of(conv.window)
     if taps > 1:
         # Neighbouring lines and images share the border between them.
-        larger = Grid(
-            grid.batch, tuple(n + side // 2 for n, side in zip(grid.sizes, sides, strict=True))
-        )
+        larger = Grid(grid.batch, tuple(map(operator.add, grid.sizes, conv.window.padding)))
         windows = windows_of(grid, larger.sizes, tuple(sides))
         steps = windows["plane_rows"], windows["line_rows"], 1
-        margin = sum(side // 2 * step for side, step in zip(three_axes(sides), steps, strict=True))
+        margin = sum(map(operator.mul, three_axes(conv.window.padding, 0), steps))
+        windows = windows | {
+            "plane_rows": steps[0] * dilation["DZ"],
+            "line_rows": steps[1] * dilation["DY"],
+        }
         _require_32_bits((larger.pixels + margin) * padded)
         settled = space.matrix("dy", larger.pixels + margin, padded, space.dtype).narrow(
             1, 0, outputs
@@ -197,7 +207,7 @@ def conv_backward(
         **input_of(x, norm), **windows, "weight": weight, "taps": taps, "X_ALIGN": align,
         "weight_stride": weight.stride(0) // taps, "settled_dy": settled_dy,
         "settled_stride": 0 if settled_dy is None else settled_dy.stride(0),
-        "UNFOLDED": False, "TMA": table.tma and align * x.itemsize == 16,
+        **dilation, "UNFOLDED": False, "TMA": table.tma and align * x.itemsize == 16,
     }  # fmt: skip
     tile = fused if resident else table.split
     if dweight is not None and not (resident and (taps == 1 or table.fuses_spatial)):
@@ -288,7 +298,7 @@ def enter_backward(
     unfold, arguments = _unfolded(space, image, conv.window)
     arguments |= {
         "weight": None, "weight_stride": 0, "taps": 1, "settled_dy": None, "settled_stride": 0,
-        "UNFOLDED": True, "TMA": False,
+        "UNFOLDED": True, "TMA": False, "DX": 1,
     }  # fmt: skip
     tile = space.table(arguments["x"]).stem
     found = _pass_over_x(space, tile, None, arguments, dy, None, _by_lines(dweight))

@@ -10,7 +10,8 @@ from .primitives import (
     load_vector,
     normalise,
     operand,
-    relu,
+    rectified,
+    rectified_backward,
     row_starts,
     settled,
     whole,
@@ -61,9 +62,9 @@ def activate(
     x: Pointer, x_stride: tl.int32, inputs: tl.int32, pixels: tl.int32,
     mean: Unaligned, var: Unaligned, gamma: Unaligned, beta: Unaligned, eps: tl.float32,
     out: Pointer, out_stride: tl.int32,
-    LINEAR: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    SLOPE: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`out = relu(bn(x))`, with no ReLU if LINEAR; or a copy of `x`. A tile for each program."""
+    """`out = relu(bn(x))`, or a copy of `x`. A tile for each program."""
     across = tl.cdiv(inputs, COLUMNS)
     rows = tl.program_id(0) // across * ROWS + tl.arange(0, ROWS)
     columns = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
@@ -73,7 +74,7 @@ def activate(
     if mean is not None:
         shift, scale, bias = load_norm(mean, var, gamma, beta, eps, columns, has_column)
         a = normalise(a, shift, scale, bias)
-        a = a if LINEAR else relu(a)
+        a = rectified(a, SLOPE)
     tl.store(out + row_starts(rows, out_stride, ALIGN)[:, None] + columns[None, :], a, mask)
 
 
@@ -84,7 +85,7 @@ def activate_backward(
     gradient: Pointer, gradient_stride: tl.int32,
     partial: Pointer, partial_stride: tl.int32, dgamma: Unaligned, dbeta: Unaligned,
     offset: Unaligned, slope: Unaligned, partials: Pointer, tickets: Pointer, run: tl.int32,
-    LINEAR: tl.constexpr, ACCUMULATE: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr,
+    SLOPE: tl.constexpr, ACCUMULATE: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Takes `run` rows of `gradient` into a `Sink`, and leaves `relu(bn(x))` in their place."""
@@ -106,11 +107,11 @@ def activate_backward(
         g = tl.load(own, mask, 0).to(tl.float32)
         if mean is not None:
             before_relu = normalise(a, shift, scale, bias)
-            g = g if LINEAR else tl.where(before_relu <= 0, 0, g)
+            g = rectified_backward(g, before_relu, SLOPE)
             total += g
             moment += g * (a.to(tl.float32) - shift[None, :])
             g *= scale[None, :]
-            a = before_relu if LINEAR else relu(before_relu)
+            a = rectified(before_relu, SLOPE)
         if ACCUMULATE:
             g += tl.load(to, mask, 0).to(tl.float32)
         tl.store(to, g, mask)

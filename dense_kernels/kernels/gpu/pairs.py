@@ -76,7 +76,8 @@ def split(space: Workspace, call: Call) -> tuple[Call, Call] | None:
 
 
 def _kind(call: Call) -> object:
-    return call.conv.weight.shape, call.sink.correction is None, call.dweight is None
+    activation = call.norm and call.norm.activation
+    return call.conv.weight.shape, activation, call.sink.correction is None, call.dweight is None
 
 
 def pair_backward(space: Workspace, scale: Scale, call: Call, waiting: Call) -> Launches:

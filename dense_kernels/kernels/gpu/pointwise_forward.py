@@ -30,7 +30,7 @@ def pointwise_forward(
     then_mean: Unaligned, then_var: Unaligned, then_gamma: Unaligned, then_beta: Unaligned,
     then_eps: tl.float32, out: Pointer, out_stride: tl.int32, outputs: tl.int32,
     out_mean: Unaligned, out_var: Unaligned, partials: Pointer, tickets: Pointer, run: tl.int32,
-    UNFOLDED: tl.constexpr, X_ALIGN: tl.constexpr,
+    UNFOLDED: tl.constexpr, X_ALIGN: tl.constexpr, SLOPE: tl.constexpr,
     OUT_ALIGN: tl.constexpr, PRECISION: tl.constexpr, TRANSPOSED: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, TERMS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -77,7 +77,7 @@ def pointwise_forward(
         a = tl.load(pointers, (lanes < last - start)[:, None] & has_term[None, :], 0)
         if mean is not None:
             shift, scale, bias = load_norm(mean, var, gamma, beta, eps, terms, has_term)
-            a = activated(normalise(a, shift, scale, bias), dtype, PRECISION)
+            a = activated(normalise(a, shift, scale, bias), dtype, PRECISION, SLOPE)
         else:
             a = operand(a, dtype, PRECISION)
         mask = (terms < whole(inputs, 8))[:, None] & has_weights

@@ -8,7 +8,8 @@ from .primitives import (
     divide,
     load_norm,
     normalise,
-    relu,
+    rectified,
+    rectified_backward,
     row_starts,
     whole,
 )
@@ -26,7 +27,7 @@ def pool_forward(
     out_pixels: tl.int32, out_depth: tl.int32, out_height: tl.int32, out_width: tl.int32,
     by_depth: tl.int64, by_height: tl.int64, by_width: tl.int64,
     out: Pointer, out_stride: tl.int32, argmax: Pointer,
-    X_ALIGN: tl.constexpr, OUT_ALIGN: tl.constexpr, MAXIMUM: tl.constexpr,
+    X_ALIGN: tl.constexpr, OUT_ALIGN: tl.constexpr, MAXIMUM: tl.constexpr, SLOPE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """`out = pool(relu(bn(x)))`, a tile of `out` [out_pixels, inputs] for each program."""
@@ -42,7 +43,7 @@ def pool_forward(
     z, y, at = z * step_z - pad_z, y * step_y - pad_y, at * step_x - pad_x
     corner = ((image * depth + z) * height + y) * width + at
 
-    result = tl.full([ROWS, COLUMNS], -1 if MAXIMUM else 0, tl.float32)
+    result = tl.full([ROWS, COLUMNS], -float("inf") if MAXIMUM else 0, tl.float32)
     best = tl.zeros([ROWS, COLUMNS], tl.int32)
     for dz in range(size_z):
         for dy in range(size_y):
@@ -51,7 +52,7 @@ def pool_forward(
                 readable = (in_image & (at + dx >= 0) & (at + dx < width))[:, None]
                 starts = row_starts(corner + (dz * height + dy) * width + dx, x_stride, X_ALIGN)
                 values = tl.load(x + starts[:, None] + columns[None, :], readable & in_row, 0)
-                a = relu(normalise(values, shift, scale, bias))
+                a = rectified(normalise(values, shift, scale, bias), SLOPE)
                 if MAXIMUM:
                     better = readable & ((a > result) | (a != a))
                     result = tl.where(better, a, result)
@@ -84,7 +85,7 @@ def pool_backward(
     dy: Pointer, dy_stride: tl.int32, argmax: Pointer,
     partial: Pointer, partial_stride: tl.int32, dgamma: Unaligned, dbeta: Unaligned,
     offset: Unaligned, slope: Unaligned, partials: Pointer, tickets: Pointer, run: tl.int32,
-    X_ALIGN: tl.constexpr, DY_ALIGN: tl.constexpr,
+    X_ALIGN: tl.constexpr, DY_ALIGN: tl.constexpr, SLOPE: tl.constexpr,
     REACH_Z: tl.constexpr, REACH_Y: tl.constexpr, REACH_X: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -138,7 +139,7 @@ def pool_backward(
                 g += tl.where(best.to(tl.int32) == place[:, None], upstream, 0)
             else:
                 g = upstream * tl.div_rn(1.0, size_z * size_y * size_x * 1.0)
-        g = tl.where(normalise(values, shift, scale, bias) <= 0, 0, g)
+        g = rectified_backward(g, normalise(values, shift, scale, bias), SLOPE)
         total += g
         moment += g * (values.to(tl.float32) - shift[None, :])
         to = partial + row_starts(rows, partial_stride, X_ALIGN)[:, None] + columns[None, :]

@@ -62,9 +62,9 @@ def window_rows(rows: Block, grid: Block, steps: Block) -> Block:
 @triton.jit
 def tap_rows(tap: Block, sides: Block, steps: Block) -> Block:
     """How many rows into a window each tap lies, given the window's height and width and the
-    rows to the next plane and line."""
+    rows to the next tap along each axis."""
     line = tap // sides[1]
-    return line // sides[0] * steps[0] + line % sides[0] * steps[1] + tap % sides[1]
+    return line // sides[0] * steps[0] + line % sides[0] * steps[1] + tap % sides[1] * steps[2]
 
 
 @triton.jit
@@ -98,6 +98,19 @@ def normalise(x: Block, mean: Block, scale: Block, beta: Block) -> Block:
 @triton.jit
 def relu(x: Block) -> Block:
     return tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def rectified(x: Block, SLOPE: tl.constexpr) -> Block:
+    """A ReLU with that slope below zero."""
+    return relu(x) if SLOPE == 0 else x if SLOPE == 1 else tl.where(x > 0, x, x * SLOPE)
+
+
+@triton.jit
+def rectified_backward(g: Block, x: Block, SLOPE: tl.constexpr) -> Block:
+    return (
+        tl.where(x <= 0, 0, g) if SLOPE == 0 else g if SLOPE == 1 else tl.where(x > 0, g, g * SLOPE)
+    )
 
 
 @triton.jit
@@ -138,11 +151,14 @@ def activated(
     x: Block,
     dtype: tl.constexpr,
     PRECISION: tl.constexpr,
+    SLOPE: tl.constexpr,
     beside: Block = None,
     PINNED: tl.constexpr = False,
 ) -> Block:
-    """`operand(relu(x))`."""
-    return operand(narrowed(x, dtype, True, beside, PINNED), dtype, PRECISION)
+    """`operand(rectified(x))`."""
+    if SLOPE != 0:
+        x = rectified(x, SLOPE)
+    return operand(narrowed(x, dtype, SLOPE == 0, beside, PINNED), dtype, PRECISION)
 
 
 @triton.jit

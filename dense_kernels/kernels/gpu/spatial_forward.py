@@ -1,7 +1,7 @@
 """The fused BN-ReLU-Conv forward kernels for 3x3s, in one to three dimensions.
 
 A line's three taps share one activated tile, and their products are shifted by a row instead. So a
-tile of ROWS rows yields ROWS - 2.
+tile of ROWS rows yields ROWS - 2. With a dilation of DX the shift is DX rows, and it yields ROWS - 2 DX.
 """
 
 import triton
@@ -26,13 +26,15 @@ from .reductions import finish_moments
 
 
 @triton.jit
-def _joined(left: Block, centre: Block, right: Block, at: Block, width: Block) -> Block:
+def _joined(
+    left: Block, centre: Block, right: Block, at: Block, width: Block, DX: tl.constexpr
+) -> Block:
     """The sums of whole lines, from those of each tap. `at` is each row's place in its line."""
     lanes = tl.arange(0, centre.shape[0])
-    before = tl.broadcast_to(((lanes - 1) & (centre.shape[0] - 1))[:, None], centre.shape)
-    after = tl.broadcast_to(((lanes + 1) & (centre.shape[0] - 1))[:, None], centre.shape)
-    centre += tl.where((at > 0)[:, None], tl.gather(left, before, 0), 0)
-    return centre + tl.where((at < width - 1)[:, None], tl.gather(right, after, 0), 0)
+    before = tl.broadcast_to(((lanes - DX) & (centre.shape[0] - 1))[:, None], centre.shape)
+    after = tl.broadcast_to(((lanes + DX) & (centre.shape[0] - 1))[:, None], centre.shape)
+    centre += tl.where((at >= DX)[:, None], tl.gather(left, before, 0), 0)
+    return centre + tl.where((at < width - DX)[:, None], tl.gather(right, after, 0), 0)
 
 
 @triton.jit
@@ -52,7 +54,7 @@ def spatial_forward(
     out_mean: Unaligned, out_var: Unaligned, partials: Pointer, tickets: Pointer, run: tl.int32,
     X_ALIGN: tl.constexpr, OUT_ALIGN: tl.constexpr,
     PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TERMS: tl.constexpr,
-    ONE_BLOCK: tl.constexpr,
+    ONE_BLOCK: tl.constexpr, SLOPE: tl.constexpr, DZ: tl.constexpr, DY: tl.constexpr, DX: tl.constexpr,
 ) -> None:  # fmt: skip
     """`out[p, o] = sum(relu(bn(x))[p + tap, c] * weight[o, tap, c])`, and out's moments.
 
@@ -73,10 +75,10 @@ def spatial_forward(
 
     pivot = tl.zeros([COLUMNS], tl.float32)
     total, squares = pivot, pivot
-    for start in range(first, last, ROWS - 2):
-        rows = start - 1 + lanes
+    for start in range(first, last, ROWS - 2 * DX):
+        rows = start - DX + lanes
         _, z, y, at = coordinates(rows, depth, height, width, by_depth, by_height, by_width)
-        edges = _sides(y == 0, y == height - 1) | _sides(z == 0, z == depth - 1) << 2
+        edges = _sides(y < DY, y >= height - DY) | _sides(z < DZ, z >= depth - DZ) << 2
         edges = tl.where((rows >= 0) & (rows < pixels), edges, 16)
         centre = tl.zeros([ROWS, COLUMNS], tl.float32)
         left, right = centre, centre
@@ -89,14 +91,14 @@ def spatial_forward(
             readable = (edges & (_sides(dy < 0, dy > 0) | _sides(dz < 0, dz > 0) << 2 | 16)) == 0
             terms = block * TERMS + tl.arange(0, TERMS)
             has_term = terms < whole(inputs, X_ALIGN)
-            top = row_starts(start - 1 + (dz * height + dy) * width, x_stride, X_ALIGN)
+            top = row_starts(start - DX + (dz * DZ * height + dy * DY) * width, x_stride, X_ALIGN)
             mask = readable[:, None] & has_term[None, :]
             a = tl.load(x + (top + block * TERMS) + x_offsets, mask, 0)
             if mean is not None:  # padding is zero after the activation
                 if not ONE_BLOCK:
                     norm = load_norm(mean, var, gamma, beta, eps, terms, has_term)
                 a = tl.where(readable[:, None], normalise(a, *norm), 0)
-                a = activated(a, dtype, PRECISION)
+                a = activated(a, dtype, PRECISION, SLOPE)
             else:
                 a = operand(a, dtype, PRECISION)
             taps = weight + (3 * line * tap_stride + block * TERMS) + weight_offsets
@@ -105,9 +107,9 @@ def spatial_forward(
             centre = product(a, tl.load(taps + tap_stride, mask, 0), centre, False, PRECISION)
             right = product(a, tl.load(taps + 2 * tap_stride, mask, 0), right, False, PRECISION)
 
-        owned = (rows < last) & (lanes > 0) & (lanes < ROWS - 1)
+        owned = (rows < last) & (lanes >= DX) & (lanes < ROWS - DX)
         values = store_outputs(
-            _joined(left, centre, right, at, width), rows, owned, columns, (None,), out, out_stride,
+            _joined(left, centre, right, at, width, DX), rows, owned, columns, (None,), out, out_stride,
             outputs, OUT_ALIGN,
         )  # fmt: skip
         if partials is not None:
@@ -163,9 +165,9 @@ def walk_forward(
     out: Pointer, out_stride: tl.int32, outputs: tl.int32,
     out_mean: Unaligned, out_var: Unaligned, partials: Pointer, tickets: Pointer, run: tl.int32,
     X_ALIGN: tl.constexpr, OUT_ALIGN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    TERMS: tl.constexpr, PARTS: tl.constexpr,
+    TERMS: tl.constexpr, PARTS: tl.constexpr, SLOPE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`spatial_forward` in 2D and 16 bits, for at most PARTS x TERMS inputs.
+    """`spatial_forward` in 2D and 16 bits, undilated, for at most PARTS x TERMS inputs.
 
     With the batch's images side by side, a program takes a strip ROWS wide, and walks down `run`
     lines of it for COLUMNS outputs. Each line is activated once and meets all nine taps, which are
@@ -208,11 +210,11 @@ def walk_forward(
                     norm = load_norm(mean, var, gamma, beta, eps, part * TERMS + terms, has_term)
                 inside = (y < height).to(tl.float32)
                 a = normalise(a, norm[0], norm[1] * inside, norm[2] * inside)
-                a = activated(a, weight.dtype.element_ty, "ieee")
+                a = activated(a, weight.dtype.element_ty, "ieee", SLOPE)
             line += (a,)
         centre = landed(_times(line, lower_centre, centre))
         left, right = _halves(_times(line, lower_sides, sides))
-        sums = _joined(left, centre, right, at, width)
+        sums = _joined(left, centre, right, at, width, 1)
         to = out + row_starts(top + (y - 1) * width, out_stride, OUT_ALIGN)
         tl.store(to + out_offsets, sums, written & (y > first))
         # Rotating the products' own accumulators would make ptxas serialise them.

@@ -58,7 +58,7 @@ class _Miniature(trial.Values):
         if isinstance(value, Grid):
             return self.grid
         if isinstance(value, Norm):
-            exact = self.norm(len(value.mean))
+            exact = self.norm(len(value.mean), value.activation)
             return Norm._make([*map(self.placed, exact[:4], value[:4], [name] * 4), *exact[4:]])
         if isinstance(value, tuple) and not isinstance(value, Window):
             fields = value._asdict().items()  # type: ignore[attr-defined]
