@@ -5,6 +5,8 @@ sweep     models, modules, batches, sizes, layouts and modes, beside eager
 scaling   time per image at ten times the batch, and per pixel at ten times the pixels
 avx2      training and inference beside eager, with both held to AVX2
 trained   trained weights, which hold denormal numbers, beside random ones
+monai     MONAI's 3D DenseNet121, beside eager
+memory    memory per image in a training step, and the plot of `dense-kernels memory`
 family    each DenseNet and ResNet: parameters, FLOPs, time and memory
 """
 
@@ -60,6 +62,41 @@ def targets(names: list[str]) -> None:
 def avx2(_: list[str]) -> None:
     for mode in ("train", "inference"):
         _bench(f"avx2-{mode}", f"--mode {mode} --peers eager,eager-last", **_ONLY_AVX2)
+
+
+def monai(_: list[str]) -> None:
+    volumes = "--size 96 --dims 3 --channels 1 --batch 2"
+    _bench("monai-3d", f"--model benchmarks.monai_net:make {volumes} --peers eager,eager-last")
+
+
+def memory(_: list[str]) -> list[dict[str, Any]]:
+    """Per image: how much the peak grows when the batch doubles, over the images added."""
+    from benchmarks import monai_net
+
+    def per_image(model: nn.Module, batch: int, *shape: int, bf16: bool = False) -> float:
+        with torch.autocast("cpu", enabled=bf16):
+            low, high = (
+                dk.profile_memory(model, torch.randn(n, *shape)).peak_bytes
+                for n in (batch, 2 * batch)
+            )
+        return round((high - low) / batch / 1e6, 1)
+
+    rows = []
+    for ours, efficient in itertools.product((False, True), repeat=2):
+        build = dk.densenet121 if ours else torchvision.models.densenet121
+        row: dict[str, Any] = {"ours": ours, "memory_efficient": efficient}
+        for name, bf16 in (("fp32_mb", False), ("bf16_mb", True)):
+            row[name] = per_image(build(memory_efficient=efficient), 8, 3, 224, 224, bf16=bf16)
+        if ours or not efficient:  # MONAI has no such option
+            net = (
+                dk.fuse(monai_net.make(), memory_efficient=efficient) if ours else monai_net.make()
+            )
+            row["monai_mb"] = per_image(net, 2, 1, 96, 96, 96)
+        rows.append(row)
+        print(row, flush=True)
+    command = [sys.executable, "-m", "dense_kernels", "memory", "--device", "cpu", "--batch", "8"]
+    subprocess.run([*command, "--out", str(RESULTS / "memory")], check=True)
+    return rows
 
 
 def _milliseconds(steps: dict[str, Callable[[], Tensor]], rounds: int = 3) -> dict[str, float]:
@@ -216,7 +253,8 @@ def family(_: list[str]) -> list[dict[str, Any]]:
 
 if __name__ == "__main__":
     parts: dict[str, Callable[[list[str]], Any]] = {
-        part.__name__: part for part in (targets, sweep, scaling, avx2, trained, family)
+        part.__name__: part
+        for part in (targets, sweep, scaling, avx2, trained, monai, memory, family)
     }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter

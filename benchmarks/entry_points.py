@@ -57,7 +57,7 @@ def _layers() -> Iterator[Case]:
         "Transition": (dk.Transition(88, 44), densenet._Transition(88, 44)),
         "DenseBlock": (dk.DenseBlock(7, 88, 4, 20), densenet._DenseBlock(7, 88, 4, 20, 0)),
     }
-    for batch, size in ((2, (11, 13)), (10, (90, 70))):
+    for batch, size in ((3, (9, 14)), (6, (75, 101))):
         shape = f"{batch}x{size[0]}x{size[1]}"
         for name, pair in modules.items():
             ours, stock = (_training(module, batch, 88, size) for module in pair)
@@ -89,6 +89,11 @@ def _models(name: str, batch: int, side: int, folder: Path) -> Iterator[Case]:
         f"fuse and unfuse, {name}, beside building it",
         lambda: dk.unfuse(dk.fuse(converted)),
         build_stock,
+    )
+    yield (
+        f"freeze, {name}, beside copying it",
+        lambda: dk.freeze(ours),
+        lambda: copy.deepcopy(stock),
     )
     shape = f"{name} on {batch}x{side}x{side}"
     yield f"explain, {shape}, beside a stock step", lambda: dk.explain(ours, x), step

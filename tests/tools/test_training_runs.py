@@ -72,29 +72,21 @@ def test_weights_are_fine_tuned_and_need_not_stay_for_a_resume(run, tmp_path):
     assert "test accuracy" in run(*arguments, "--resume")
 
 
-def test_the_manuals_examples_predict_and_fine_tune(run, tmp_path, monkeypatch):
+def test_the_manuals_example_predicts_with_a_fine_tuned_checkpoint(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_scans(tmp_path)
     torch.save(dk.densenet_cifar(10, 4).state_dict(), "start.pth")
     run(*options(tmp_path, 12), "--weights", "start.pth")
     assert results.load(tmp_path / "run/train.json", "train")["recipe"]["rate"] == 0.01
     manual = (ROOT / "docs/command-line.md").read_text()
-    predict, multi_label = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    (predict,) = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
     monkeypatch.setattr(
-        dk,
-        "densenet121",
-        lambda weights, **sizes: dk.densenet_cifar(
-            10, 4, weights="start.pth" if weights == "DEFAULT" else weights, **sizes
-        ),
+        dk, "densenet121", lambda weights: dk.densenet_cifar(10, 4, weights=weights)
     )
     for name in ("banded", "clear"):
         shutil.copy(f"test/{name}/0.tif", "scan.tif")
         exec(predict, found := {})
         assert found["answer"] == name
-    rows = [f"test/{name}/0.tif,{int(name == 'banded')},1" for name in ("banded", "clear")]
-    pathlib.Path("labels.csv").write_text("\n".join(["file,band,noise", *rows]))
-    exec(multi_label.replace("(224, 224)", "(12, 12)"), found := {})
-    assert found["model"].classifier.out_features == 2 and found["model"].classifier.bias[1] > 0
 
 
 def test_a_users_colour_model_trains_on_grey_pictures(run, tmp_path):
