@@ -52,11 +52,15 @@ class _Kernel:
 
     def join(self, calls: Sequence[tuple[Sequence[Any], Any]]) -> Callable[[int], None]:
         """See `Program`."""
-        program = array("q")
-        for (level, operation, *words), addresses in calls:
-            program.extend([level, operation, len(words), len(addresses), *words])
-            program.extend([word for place, slot in addresses for word in (place - 2, slot)])
-        return functools.partial(_run_program, program.tobytes(), len(calls))
+        return functools.partial(_run_program, _packed(calls), len(calls))
+
+
+def _packed(calls: Sequence[tuple[Sequence[Any], Any]]) -> bytes:
+    program = array("q")
+    for (level, operation, *words), addresses in calls:
+        program.extend([level, operation, len(words), len(addresses), *words])
+        program.extend([word for place, slot in addresses for word in (place - 2, slot)])
+    return program.tobytes()
 
 
 def _run_program(program: bytes, count: int, starts: int) -> None:
@@ -126,8 +130,7 @@ class CpuKernels:
         words = self._bare + [
             w if isinstance(w, int) else w.data_ptr() or 1 for w in c.words(call, [])
         ]
-        program = array("q", [self._level, operation, len(words), 0, *words])
-        return int(_library().dk_run(program.tobytes(), 1, 0))
+        return int(_library().dk_run(_packed([([self._level, operation, *words], [])]), 1, 0))
 
     def prepare(self, weights: Sequence[Tensor]) -> Sequence[Tensor]:
         return weights

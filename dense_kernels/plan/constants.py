@@ -10,7 +10,7 @@ from torch import Tensor
 from ..kernels import devices, locks
 from ..kernels.queue import Queue
 
-_SLAB_BYTES = 16 << 20
+_MOST_SLAB_BYTES = 16 << 20
 
 
 class Constants(Queue):
@@ -18,15 +18,16 @@ class Constants(Queue):
         super().__init__(device)
         self.programs: OrderedDict[Hashable, Any] = OrderedDict()
         self._made: dict[Hashable, Tensor] = {}
-        self._room = torch.empty(0, device=device)
+        self._room, self._slab = torch.empty(0, device=device), 0
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, strides: Any = None) -> Tensor:
-        """Bytes come from large slabs, which get huge pages and lie in the order of their use."""
+        """Bytes come from slabs, which get huge pages and lie in the order of their use."""
         if dtype != torch.uint8:
             return super().empty(shape, dtype, strides)
         (size,) = shape
         if len(self._room) < size:
-            self._room = super().empty([max(size, _SLAB_BYTES)], dtype)
+            self._slab = min(8 * max(size, self._slab), _MOST_SLAB_BYTES)
+            self._room = super().empty([max(size, self._slab)], dtype)
         taken, self._room = self._room[:size], self._room[size:]
         return taken
 

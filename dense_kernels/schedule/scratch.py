@@ -44,7 +44,8 @@ class Scratch:
     ) -> Norm:
         """`activation(x + bias)`, in the form that kernels take."""
         zeros, ones = self.constant(0, width), self.constant(1, width)
-        return Norm(zeros, ones, ones, zeros if bias is None else bias, 0.0, activation)
+        # The 1 is in eps, as a kernel reads the lanes past a vector's end as zero.
+        return Norm(zeros, zeros, ones, zeros if bias is None else bias, 1.0, activation)
 
     def sink(self, partial: Tensor) -> Sink:
         """For the backward pass of `no_norm`, whose `dbeta` is the gradient of the bias."""
