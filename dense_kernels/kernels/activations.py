@@ -7,11 +7,18 @@ import torch
 from torch import Tensor
 
 _aten = torch.ops.aten
+
+
+def _prelu_backward(g: Tensor, x: Tensor, slopes: Tensor) -> None:
+    above = _aten.threshold_backward(g, x, 0, grad_input=x)  # on a CPU, `where` is far slower
+    torch.addcmul(above, g.sub_(above), slopes, out=g)
+
+
 # For each of PyTorch's operators: turns `g`, the gradient of its result, into that of its input `x`.
 _BACKWARD: dict[str, Callable[..., object]] = {
     "relu": lambda g, x: g.masked_fill_(x <= 0, 0),
     "leaky_relu": lambda g, x, slope: _aten.leaky_relu_backward(g, x, slope, False, grad_input=g),
-    "prelu": lambda g, x, slopes: torch.where(x > 0, g, g * slopes, out=g),
+    "prelu": _prelu_backward,
     "elu": lambda g, x, *scales: _aten.elu_backward(g, *scales, False, x, grad_input=g),
     "gelu": lambda g, x, **form: _aten.gelu_backward(g, x, **form, grad_input=g),
     "silu": lambda g, x: _aten.silu_backward(g, x, grad_input=g),

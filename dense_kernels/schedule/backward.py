@@ -127,11 +127,14 @@ class _Backward(Pass):
             )
         for parameter, sums in ((unit.norm.gamma, sink.dgamma), (unit.norm.beta, sink.dbeta)):
             if id(parameter) in self.wanted and sums is not None:
-                if sums.dim() == 2:
-                    self.queue.compute(
-                        _sum_rows, sums, sums := self.queue.empty(sums.shape[1:], self.wide)
-                    )
-                self.gradients[id(parameter)] = sums
+                self.gradients[id(parameter)] = self.over_images(sums)
+
+    def over_images(self, sums: Tensor) -> Tensor:
+        if sums.dim() == 1:
+            return sums
+        total = self.queue.empty(sums.shape[1:], self.wide)
+        self.queue.compute(_sum_rows, sums, total)
+        return total
 
     def apply_backward(
         self, index: int, x: Tensor, norm: Norm | None, grid: Grid, dy: Gradient, y: Tensor | None,
@@ -257,4 +260,4 @@ def _scale(x: Tensor, scale: float, out: Tensor) -> None:
 
 
 def _sum_rows(x: Tensor, out: Tensor) -> None:
-    out.copy_(x.sum(0, dtype=out.dtype))
+    torch.sum(x, 0, out=out)
