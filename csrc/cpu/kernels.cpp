@@ -20,7 +20,8 @@ bool is_pointwise(const Call& call) {
 template <class Call>
 bool is_square(const Call& call) {
   const Index *side = call.weight.side, *size = call.grid.size;
-  return side[1] == 3 && side[2] == 3 && size[1] > 1 && size[2] > 1;
+  return side[1] == 3 && side[2] == 3 && size[1] > call.weight.dilation[1] &&
+         size[2] > call.weight.dilation[2];
 }
 
 #if defined(__AVX512BF16__)
@@ -45,7 +46,8 @@ Index conv_backward(const ConvBackwardCall& call, const Image* image = nullptr) 
 template <class Call>
 bool is_wide(const Call& call) {
   const Index* size = call.grid.size;
-  return size[2] >= 16 && size[0] * size[1] * size[2] >= 256 && call.x.columns >= 16;
+  return size[2] >= 16 * call.weight.dilation[2] && size[0] * size[1] * size[2] >= 256 &&
+         call.x.columns >= 16;
 }
 
 Index conv(const ConvCall& call, const Image* image = nullptr) {
@@ -77,11 +79,16 @@ Index conv_backward(const ConvBackwardCall& call, const Image* image = nullptr) 
     return SparseBackward::run(call);
 #endif
   if (!is_square(call)) return ConvBackward<Direct<FloatOperands>>::run(call, image);
-  // Batch statistics spread a NaN to every pixel in any case. In 3D, stock rounds too little.
-  if (is_wide(call) && pixels_of(call.grid) >= 2048 && call.sink.correction.offset &&
-      call.weight.side[0] == 1)
-    return ConvBackward<Winograd<FloatOperands, 4, 24>>::run(call, image);
-  return ConvBackward<Winograd<FloatOperands, 2, 48>>::run(call, image);
+  using Narrow = ConvBackward<Winograd<FloatOperands, 2, 48>>;
+  using Wide = ConvBackward<Winograd<FloatOperands, 4, 24>>;
+  // In 3D, stock rounds too little.
+  if (!is_wide(call) || pixels_of(call.grid) < 2048 || call.weight.side[0] > 1)
+    return Narrow::run(call, image);
+  // Batch statistics spread a NaN to every pixel in any case.
+  if (call.sink.correction.offset || call.dy.correction.offset) return Wide::run(call, image);
+  if (!call.host.workspace) return greater(Wide::run(call, image), Narrow::run(call, image));
+  const bool finite = is_finite(call.dy.partial, pixels_of(call.grid), call.host.threads);
+  return finite ? Wide::run(call, image) : Narrow::run(call, image);
 }
 #endif
 

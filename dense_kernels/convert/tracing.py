@@ -4,6 +4,7 @@ The symbol has no values and no shape, so code that depends on either is refused
 is never called or changed.
 """
 
+import operator
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -17,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from ..dispatch import stock_modules
 from ..dispatch.descriptions import Described, Ineligible
 from ..torch_internals import without_function_modes
-from .dependencies import MODULE_STATE, STORES, Dependencies
+from .dependencies import MODULE_STATE, STORES, Dependencies, without_collections
 from .surroundings import all_same
 
 Path = tuple[str, ...]
@@ -49,10 +50,21 @@ class Drop(NamedTuple):
     in_eval: bool = False
 
 
+class Arithmetic(NamedTuple):
+    """ "mul" is by a number; "add" is of two values, of which the second may be scaled."""
+
+    name: str
+    factor: float
+    in_place: bool
+
+
+Operation = Call | Function | Drop | Arithmetic | None  # None concatenates channels
+
+
 class Node(NamedTuple):
     """Value `n + 1` comes from node `n`, and value 0 is the input."""
 
-    operation: Call | Function | Drop | None  # None concatenates channels
+    operation: Operation
     inputs: tuple[int, ...]
 
 
@@ -103,6 +115,12 @@ _FUNCTIONS: dict[Any, Callable[..., Function]] = {
     ),
     functional.elu: lambda alpha=1.0, inplace=False: Function(nn.ELU, (alpha, inplace)),
     functional.silu: lambda inplace=False: Function(nn.SiLU, (inplace,)),
+    functional.mish: lambda inplace=False: Function(nn.Mish, (inplace,)),
+    functional.selu: lambda inplace=False: Function(nn.SELU, (inplace,)),
+    functional.relu6: lambda inplace=False: Function(nn.ReLU6, (inplace,)),
+    functional.hardswish: lambda inplace=False: Function(nn.Hardswish, (inplace,)),
+    **dict.fromkeys((torch.tanh, Tensor.tanh), lambda: Function(nn.Tanh, ())),
+    **dict.fromkeys((torch.sigmoid, Tensor.sigmoid), lambda: Function(nn.Sigmoid, ())),
     functional.gelu: lambda approximate="none": Function(nn.GELU, (approximate,)),
     **dict.fromkeys((torch.flatten, Tensor.flatten), _flatten),
     **{
@@ -115,11 +133,24 @@ _FUNCTIONS: dict[Any, Callable[..., Function]] = {
         for axes, cls in enumerate(classes, 1)
     },
 }
+_ARITHMETIC = {
+    getattr(owner, spelling.format(name)): (name, in_place)
+    for name in ("add", "mul")
+    for owner, spelling, in_place in (
+        (torch, "{}", False), (Tensor, "{}", False), (Tensor, "__{}__", False),
+        (Tensor, "__r{}__", False), (Tensor, "{}_", True), (Tensor, "__i{}__", True),
+    )
+}  # fmt: skip
 
 
 def is_leaf(module: nn.Module) -> bool:
     stock = type(module).__module__.startswith("torch.nn.") and not module._modules
-    return stock or bool(module._parameters or module._buffers or stock_modules.norm_kind(module))
+    return stock or bool(
+        module._parameters
+        or module._buffers
+        or stock_modules.norm_kind(module)
+        or stock_modules.is_activation(module)
+    )
 
 
 def checkpoint_flags(module: nn.Module) -> tuple[str, ...]:
@@ -150,15 +181,17 @@ class _Recorder(TorchFunctionMode):
         self.nodes: list[Node] = []
         self.symbols: list[weakref.ref[_Symbol]] = []
         self.active: list[Path] = []
+        with without_function_modes():
+            self._blank = torch.empty(0, device="meta")
 
     def symbol(self) -> _Symbol:
         with without_function_modes():
-            symbol = torch.empty(0, device="meta").as_subclass(_Symbol)
+            symbol = _Symbol(self._blank)  # not as_subclass, which fastai replaces
         symbol.value = len(self.nodes)
         self.symbols.append(weakref.ref(symbol))
         return symbol
 
-    def record(self, operation: Call | Function | Drop | None, *inputs: object) -> _Symbol:
+    def record(self, operation: Operation, *inputs: object) -> _Symbol:
         if not inputs or not all(isinstance(value, _Symbol) for value in inputs):
             raise Ineligible("its forward passes on something other than features")
         self.nodes.append(Node(operation, tuple(value.value for value in inputs)))  # type: ignore[attr-defined]
@@ -178,6 +211,16 @@ class _Recorder(TorchFunctionMode):
             )
         if func in _FUNCTIONS:
             return self.record(_FUNCTIONS[func](*args[1:], **kwargs), args[0])
+        if func in _ARITHMETIC and len(args) == 2:
+            name, in_place = _ARITHMETIC[func]
+            symbols = [arg for arg in args if isinstance(arg, _Symbol)]
+            factors = [
+                *[arg for arg in args if not isinstance(arg, _Symbol)],
+                *kwargs.values(),
+            ] or [1]
+            fits = len(symbols) == 1 + (name == "add") and {*kwargs} <= {"alpha"}
+            if fits and type(factors[0]) in (int, float):
+                return self.record(Arithmetic(name, float(factors[0]), in_place), *symbols)
         name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", func)
         raise Ineligible(f"its forward uses {name}")
 
@@ -186,13 +229,9 @@ class _Recorder(TorchFunctionMode):
         double = object.__new__(type(module))
         state = vars(double)
         state.update(vars(module))
-        state.update(
-            {
-                name: state[name].copy()
-                for name in MODULE_STATE
-                if isinstance(state.get(name), dict | set)
-            }
-        )
+        for name in MODULE_STATE:
+            if isinstance(store := state.get(name), (dict, set)):
+                state[name] = store.copy()
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             self.active.append(path)
@@ -221,6 +260,11 @@ def _contents(module: nn.Module) -> list[object]:
     return [value for store in stores for value in store.values()]
 
 
+def _unchanged(after: list[object], before: list[object]) -> bool:
+    identical = len(after) == len(before) and all(map(operator.is_, after, before))
+    return identical or all_same(after, before)
+
+
 class Tracer:
     """Follows `root` down to its children or, if `deep`, to its leaves."""
 
@@ -245,6 +289,7 @@ class Tracer:
     def followed(self) -> Iterator[tuple[Path, nn.Module]]:
         return (each for each in self.modules.items() if self.is_followed(each[0]))
 
+    @without_collections()
     def _run(self, modes: Modes, grad: bool) -> list[Node]:
         recorder, doubles = _Recorder(), {}
         for (path, module), training in zip(self.modules.items(), modes, strict=True):
@@ -269,7 +314,7 @@ class Tracer:
         if not isinstance(output, _Symbol) or output.value != len(recorder.nodes):
             raise Ineligible("its forward returns something other than its last result")
         del output
-        if not all(map(all_same, after, before)) or any(
+        if not all(map(_unchanged, after, before)) or any(
             symbol() is not None for symbol in recorder.symbols
         ):
             raise Ineligible(STORES)
