@@ -87,7 +87,7 @@ TABLES = {
         tma=True,
     ),
     "tcgen05": _LARGE_MMA,  # the walk would spill
-    "mma, 160 KiB": _LARGE_MMA._replace(walk=(Tile(128, 16, 128, 8, 3),)),
+    "mma, 160 KiB": _LARGE_MMA._replace(walk=(Tile(128, 16, 128, 8, 3), Tile(128, 16, 192, 8, 2))),
     "mma": _MMA,
     "float32": _FLOAT32,
 }
