@@ -6,6 +6,7 @@ keeps every call on the stock modules.
 
 import contextlib
 import ctypes
+import functools
 import operator
 import warnings
 from collections.abc import Callable, Sequence
@@ -53,6 +54,9 @@ _function_mode_stack = _find("overrides._get_current_function_mode_stack")
 _select_conv = _find("_C._select_conv_backend")
 _conv_format = _find("_C._conv_determine_backend_memory_format")
 _tensor_guards = _find("_C._dynamo.guards.TensorGuards", None, essential=False)
+_empty_strided = {
+    kind: _find(f"_C._dynamo.guards._empty_strided_{kind}", None, False) for kind in ("cpu", "cuda")
+}
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 for _name in HOOKS:
@@ -134,6 +138,15 @@ def same_forms(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     if _tensor_guards is None:
         return lambda *_: False
     return _tensor_guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def allocator(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Callable[[], Tensor]:
+    """`torch.empty_strided`, past the dispatcher as in compiled code. `device` must be current."""
+    if direct := _empty_strided.get(device.type):
+        return functools.partial(direct, tuple(shape), tuple(strides), dtype)
+    return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
 
 
 def constant_when_compiled(function: Function) -> Function:

@@ -36,7 +36,12 @@ for name in sys.argv[1:]:
                 torch.testing.assert_close(step(model), step(twin), rtol=1e-9, atol=1e-9)
         print(name, all(path.fused for path in dk.explain(built, x)))
 """
-OPTIONAL = ["_C._dynamo.guards.TensorGuards", "_foreach_mul_", "autograd._profiler_enabled"]
+OPTIONAL = [
+    "_C._dynamo.guards.TensorGuards",
+    "_foreach_mul_",
+    "_C._dynamo.guards._empty_strided_cpu",
+    "autograd._profiler_enabled",
+]
 
 
 @pytest.mark.parametrize("fused", [True, False])

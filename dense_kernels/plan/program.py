@@ -1,7 +1,6 @@
 """A plan in the form that runs, with any tensors of the same layouts."""
 
 import dataclasses
-import functools
 import itertools
 from array import array
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import torch_internals
 from ..kernels.queue import allocate
 from .builder import Instruction, Plan
 from .symbols import Symbol
@@ -39,7 +39,11 @@ class Program:
         kept = {symbol.slot for symbol in _symbols(outputs)}
         # With small results allocated first, the calls around them can be joined.
         early = [each.result for each in plan.instructions if _is_early(each, kept)]
-        self.early = [(new.slot, _allocator(new, plan.device)) for new in early if new is not None]
+        self.early = [
+            (new.slot, torch_internals.allocator(new.shape, new.strides, new.dtype, plan.device))
+            for new in early
+            if new is not None
+        ]
         instructions = [each for each in plan.instructions if not _is_early(each, kept)]
         calls = [_call(each, plan.device) for each in instructions]
         seen = {
@@ -120,12 +124,6 @@ def _symbols(values: Sequence[Any]) -> Iterator[Symbol]:
 def _is_early(instruction: Instruction, kept: set[int]) -> bool:
     new = None if instruction.function else instruction.result
     return new is not None and new.slot in kept and new.nbytes <= _MOST_EARLY_BYTES
-
-
-def _allocator(new: Symbol, device: torch.device) -> Callable[[], Tensor]:
-    return functools.partial(
-        torch.empty_strided, new.shape, new.strides, dtype=new.dtype, device=device
-    )
 
 
 def _call(instruction: Instruction, device: torch.device) -> _Call:
