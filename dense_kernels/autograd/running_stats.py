@@ -66,7 +66,7 @@ def update(updates: Updates, moments: Tensor) -> None:
     if not torch.compiler.is_compiling():
         # Stock BN leaves the version alone, and earlier graphs that saved the buffer need that.
         means, variances = [each.data for each in means], [each.data for each in variances]
-    news = [[table.narrow(0, start, width) for start, width in spans] for table in (mean, var)]
+    news = [[table[start : start + width] for start, width in spans] for table in (mean, var)]
     # Both forms weigh the old and the new as stock does. A lerp would turn infinity into NaN.
     if together:
         _update_together([*means, *variances], news, counters, momenta[0] or 0.0, unbias)
