@@ -46,8 +46,8 @@ Index conv_backward(const ConvBackwardCall& call, const Image* image = nullptr) 
 template <class Call>
 bool is_wide(const Call& call) {
   const Index* size = call.grid.size;
-  return size[2] >= 16 * call.weight.dilation[2] && size[0] * size[1] * size[2] >= 256 &&
-         call.x.columns >= 16;
+  return size[2] >= greater(16, 7 * call.weight.dilation[2]) &&
+         size[0] * size[1] * size[2] >= 256 && call.x.columns >= 16;
 }
 
 Index conv(const ConvCall& call, const Image* image = nullptr) {

@@ -147,11 +147,14 @@ def _run_steps(owner: nn.Module, steps: Sequence[Step], x: Tensor) -> Tensor:
             _validate(steps, x)
         if run is not None:
             at += run.ends[-1]
-            owed = run.layout if not run.channels_last and _may_fuse(steps[at:]) else None
+            kept = _may_fuse(steps[at:]) or _pools(steps[at:])
+            owed = run.layout if kept and not run.channels_last else None
             x = _execute(run, x, run.channels_last or owed is not None)
             continue
         at += 1
-        if owed is None and _feeds_stage(step, steps[at:], x):
+        if owed is not None and _pools([step]):
+            x = step(x)
+        elif owed is None and _feeds_stage(step, steps[at:], x):
             x, owed = _convolve_channels_last(step, x)
         else:
             x = x if owed is None else x.to(memory_format=torch.contiguous_format)
@@ -190,6 +193,16 @@ def _may_fuse(steps: Sequence[Step]) -> bool:
         return False
     return obstacles.is_open_block(steps[0]) or (
         len(steps) > 1 and stock_modules.norm_kind(steps[0]) is not None
+    )
+
+
+def _pools(steps: Sequence[Step]) -> bool:
+    """Whether they start with a pool that is several times faster channels-last."""
+    return (
+        bool(steps)
+        and type(steps[0]) in (nn.MaxPool2d, nn.MaxPool3d, nn.AvgPool2d)
+        and not getattr(steps[0], "return_indices", False)
+        and not obstacles.is_observed(steps[0])
     )
 
 

@@ -16,7 +16,7 @@ from ..schedule.folding import folded
 from ..schedule.stage import Stage
 from .descriptions import Described
 
-_MOST_RUNS = 256
+_MOST_RUNS = 1024
 _local = threading.local()
 
 

@@ -22,7 +22,7 @@ from .constants import Constants
 from .program import Program
 
 Work = Callable[[Kernels, list[Any]], Tensors]
-_MOST_BUCKETS, _MOST_ALIKE = 256, 16
+_MOST_BUCKETS, _MOST_ALIKE = 1024, 16
 
 _programs: OrderedDict[Hashable, deque[tuple[object, Callable[..., bool], Program]]] = OrderedDict()
 _lock = locks.fork_safe()
@@ -75,8 +75,8 @@ def _program(
         constants.programs if constants else _programs,
     )
     backend = kernels.backend(options.backend, plan, options.dtype)
-    # The key is compared, as it is too deep to hash on each call.
-    bucket = inputs[0].shape, len(inputs), options, backend.settings
+    # A live stage's key is only compared, as it is too deep to hash on each call.
+    bucket = inputs[0].shape, len(inputs), options, backend.settings, constants and key
     with _lock:
         for known, same_forms, program in () if _observers else programs.get(bucket, ()):
             if known == key and same_forms(*inputs):

@@ -90,7 +90,7 @@ def infer_frozen(
             y, _ = scheduled_forward(own, y, kernels, save=False)
         return [y]
 
-    key = channels_last, [(id(stage.layers), id(stage.tail), stage.window) for stage in stages]
+    key = channels_last, *[(id(stage.layers), id(stage.tail), stage.window) for stage in stages]
     y: Tensor = _run(stages[-1].options, key, [x], work, constants)[0]
     return y
 

@@ -4,6 +4,7 @@ import io
 import math
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import timm
@@ -15,7 +16,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import dense_kernels as dk
-from benchmarks import monai_net, serving
+from benchmarks import monai_net, relatives, serving
 from dense_kernels.kernels import cpu
 from dense_kernels.plan import cache
 from dense_kernels.tools import accuracy
@@ -247,3 +248,10 @@ def test_pretrained_weights_give_stocks_top_five_on_photographs(dtype):
     found, expected = (y.topk(5).indices for y in (dk.freeze(model, dtype)(x), stock.eval()(x)))
     assert torch.equal(found[:, 0], expected[:, 0])
     assert torch.equal(found.sort().values, expected.sort().values)
+
+
+def test_many_blocks_of_one_shape_are_each_planned_once():
+    served, x = dk.freeze(relatives.Esrgan(8, 4, 7)), torch.randn(1, 3, 4, 4)
+    served(x)
+    with mock.patch.object(cache, "Program", side_effect=AssertionError("planned again")):
+        served(x)
