@@ -52,8 +52,18 @@ def draw_shapes(folder: Path, count: int, size: int) -> Path:
 
 def read_pictures(table: Path, size: int) -> tuple[list[str], Tensor, Tensor]:
     """The findings' names, the pictures as [N, 1, size, size], and their labels."""
-    with open(table, newline="") as file:
-        header, *rows = filter(None, csv.reader(file))
+    with open(table, newline="", encoding="utf-8-sig") as file:
+        header, *rows = filter(any, ([cell.strip() for cell in row] for row in csv.reader(file)))
+    for row in rows:
+        if len(row) != max(len(header), 2) or not {*row[1:]} <= {
+            "0",
+            "1",
+            "0.0",
+            "1.0",
+        }:
+            raise SystemExit(
+                f"{table}: expected a path and then a 0 or 1 for each finding, with commas between, got {row}"
+            )
     pictures = [read_picture(table.parent / row[0], (size, size), widen=True) for row in rows]
     labels = [[float(cell) for cell in row[1:]] for row in rows]
     grey = [picture.mean(0, keepdim=True) for picture in pictures]

@@ -306,7 +306,7 @@ def _refitted(steps: Sequence[Step], features: Tensor, layout: Layout, run: _Run
         if (
             min(*grid.sizes, *stage.output(x).grid.sizes) < 1
             or not least <= grid.pixels < MAX_PIXELS
-            or why_not_per_image(stage, grid, features.is_cpu)
+            or why_not_per_image(stage, x, features.is_cpu)
         ):
             return None
         calls.append(call.resized(stage, grid))

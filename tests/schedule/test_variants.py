@@ -10,7 +10,9 @@ from torch import nn
 
 import dense_kernels as dk
 from benchmarks import relatives
+from dense_kernels.dispatch.matcher import Matcher, why_not_per_image
 from dense_kernels.dispatch.stock_modules import ACTIVATIONS, CONVS, NORMS
+from dense_kernels.schedule.stage import Signature
 from dense_kernels.tools import accuracy
 from dense_kernels.tools.precision import PRECISIONS
 from tests.support import assert_accurate, assert_same, is_fused, state_after_step
@@ -172,6 +174,22 @@ def test_dropout_anywhere_has_the_gradient_of_the_mask_that_it_drew(order):
     biases = [p for name, p in block.named_parameters() if name.endswith("bias")]
     assert is_fused(block, x := x.double().requires_grad_()) and not torch.equal(block(x), block(x))
     assert torch.autograd.gradcheck(seeded, (x, *biases), fast_mode=True)
+
+
+@pytest.mark.parametrize(
+    ("norm", "shape", "efficient", "fused"),
+    [
+        ("instance", (3, 8, 5, 5), False, True),
+        ("instance", (4, 8, 5, 5), False, False),
+        ("group", (1, 8, 5, 5), False, False),
+        ("group", (4, 8, 5, 5), True, True),
+        ("group", (4, 8, 128, 256), False, True),
+    ],
+)
+def test_a_card_takes_images_one_by_one_only_where_that_pays(norm, shape, efficient, fused):
+    block, x = dk.fuse(Block(norm=norm), memory_efficient=efficient), torch.empty(shape)
+    stage = Matcher(x).block(block._layers(), []).stage
+    assert (why_not_per_image(stage, Signature.of(x), on_cpu=False) == "") == fused
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
