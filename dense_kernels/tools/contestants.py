@@ -30,6 +30,13 @@ class Contestant(NamedTuple):
     approximate: bool = False  # it is timed however far its output differs, and that is noted
 
 
+@functools.cache
+def _openvino_core() -> Any:
+    """One for good. Each installs a signal stack, and at its end puts back the one before. If two
+    end out of turn, that one is freed, and the next signal kills the process."""
+    return require("openvino", "peers").Core()
+
+
 class Field:
     """Builds the contestants for one workload, all from the same weights."""
 
@@ -127,7 +134,7 @@ class Field:
     def openvino(self, throughput: bool = False, int8: bool = False) -> Contestant:
         """Under the throughput hint, each image is a request of its own."""
         onnx, runtime = self.onnx, require("openvino", "peers")
-        core, x = runtime.Core(), self.work.input().float().numpy()
+        core, x = _openvino_core(), self.work.input().float().numpy()
         names = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
         settings = {
             "INFERENCE_PRECISION_HINT": names[self.work.dtypes.compute],
