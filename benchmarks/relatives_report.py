@@ -24,7 +24,7 @@ def row(net: str, mode: str) -> dict[str, Any]:
     work = Workload(f"benchmarks.relatives:{net}", batch, tuple(size), channels, mode=mode)
     served = [f"{OURS}-frozen", "openvino", "openvino-throughput"]
     names = [OURS, "eager", "eager-last", *served * (net == "esrgan" and mode == "inference")]
-    result = bench.run(work, names, 3)
+    result = bench.run(work, names, 5)
     times = {each["name"]: each["median_ms"] for each in result["rows"]}
     ratio = min(times["eager"], times["eager-last"]) / times[OURS]
     print(
