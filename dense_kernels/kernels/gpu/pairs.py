@@ -69,7 +69,9 @@ def split(space: Workspace, call: Call) -> tuple[Call, Call] | None:
     if old is None or len(old) % 8 or len(old) < outputs or not _suits(space, call):
         return None
     new = range(old.stop, inputs) if old.start == 0 else range(old.start)
-    if len(new) > _MOST_NEW:
+    # The newest columns have a program for each tile of rows, which must occupy the card.
+    tiles = pixels / space.table(call.x).fused_pointwise.rows
+    if len(new) > _MOST_NEW or tiles < space.card.processors / 2:
         return None
     settled = Gradient(space.matrix("waiting dy", pixels, outputs, space.dtype))
     return call.narrow(new), call.narrow(old)._replace(dy=settled)
