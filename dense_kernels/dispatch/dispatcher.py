@@ -199,7 +199,7 @@ def _may_fuse(steps: Sequence[Step]) -> bool:
 def _pools(steps: Sequence[Step]) -> bool:
     """Whether they start with a pool that is several times faster channels-last."""
     return (
-        bool(steps)
+        len(steps) > 0
         and type(steps[0]) in (nn.MaxPool2d, nn.MaxPool3d, nn.AvgPool2d)
         and not getattr(steps[0], "return_indices", False)
         and not obstacles.is_observed(steps[0])

@@ -206,7 +206,7 @@ class Stage(NamedTuple):
 
     def output(self, x: Signature) -> Signature:
         grid, channels, dtype, _ = self.first_columns(x)
-        convolves = bool(self.tail) and self.tail[0].conv is not None
+        convolves = len(self.tail) > 0 and self.tail[0].conv is not None
         channels = outputs_of(self.tail) if convolves else self.columns(channels).output.width
         if self.options.only_new or (convolves and self.options.residual is None):
             dtype = self.options.dtype
